@@ -1,0 +1,62 @@
+"""The library's functions. Each imports what it needs when called, so torch stays unimported."""
+
+from __future__ import annotations
+
+from paceline.launch import activation, farewell
+from paceline.launch.shadowing import OwnImports
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import TypeVar
+
+    Target = TypeVar("Target")
+
+
+def enable(*, replay: str | None = None, skip: Iterable[str] = ()) -> None:
+    """Replay module calls and optimizer steps from now on, as `paceline run` does.
+
+    `replay` is "auto", "always" or "off". It defaults to the command line's mode under
+    `paceline run`, and to "auto" elsewhere. `skip` names classes and functions to run as written,
+    besides those of `--skip`. If torch is not imported yet, this takes effect when it is.
+    """
+    names = frozenset([skip] if isinstance(skip, str) else skip)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"skip takes names, not {name!r}; pass an object to paceline.skip()")
+    with OwnImports():
+        from paceline.replay.settings import Settings
+
+    settings = Settings(
+        activation.default_mode if replay is None else replay, activation.default_skip | names
+    )
+    activation.turn_on(settings.mode, settings.skip)
+    farewell.expect()
+
+
+def disable() -> None:
+    """Run everything as written again, and free every tape and graph.
+
+    Outside `paceline run` this also prints the summary, since a notebook has no exit to wait for.
+    """
+    activation.turn_off()
+    farewell.summarize_early()
+
+
+def replay(target: Target) -> Target:
+    """Make a module or a function, such as a whole training step, a region. Also a decorator."""
+    with OwnImports():
+        from paceline.replay import explicit
+
+    farewell.expect()
+    result: Target = explicit.replay(target)
+    return result
+
+
+def skip(target: Target) -> Target:
+    """Always run a module or a function as written. Also a decorator."""
+    with OwnImports():
+        from paceline.replay import explicit
+
+    result: Target = explicit.skip(target)
+    return result

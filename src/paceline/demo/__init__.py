@@ -1,0 +1,1 @@
+"""`paceline demo`: one ordinary script, trained as written and under `paceline run`."""

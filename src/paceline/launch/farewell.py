@@ -1,0 +1,119 @@
+"""When the script ends: write the report and print the summary, leaving its exit status alone."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from paceline.launch.ranks import is_first_rank
+from paceline.launch.shadowing import OwnImports
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from paceline.replay.ledger import Entry
+
+_owner: int | None = None  # the process that will speak; a forked child inherits exit handlers
+_under_run = False
+_report: str | None = None
+
+
+def expect() -> None:
+    """Print the summary when this process exits."""
+    global _owner
+    if _owner is None:
+        _owner = os.getpid()
+        atexit.register(_at_exit)
+
+
+def expect_from_run(report: str | None) -> None:
+    global _under_run, _report
+    _under_run, _report = True, report
+    expect()
+
+
+def summarize_early() -> None:
+    """Print the summary now and not at exit, unless `paceline run` is in charge of it."""
+    global _owner
+    if _under_run or _owner is None:
+        return
+    if _speaks() and (entries := _entries()) and sys.stderr is not None:
+        sys.stderr.write(_summary(entries, sys.stderr))
+    _owner = None
+    atexit.unregister(_at_exit)
+
+
+def _at_exit() -> None:
+    if not _speaks():
+        return
+    interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1")
+    try:
+        entries = _entries()
+        if _report is not None:
+            _write_report(_report, entries)
+        if entries:
+            _say(_summary(entries, sys.__stderr__))
+    finally:
+        if interrupted:
+            _keep_dying_by_sigint()
+
+
+def _speaks() -> bool:
+    # A spawned worker imports the script again, with any `enable()` at its top.
+    process = sys.modules.get("multiprocessing.process")
+    is_worker = process is not None and process.parent_process() is not None
+    return os.getpid() == _owner and not is_worker and is_first_rank()
+
+
+def _entries() -> list[Entry]:
+    ledger = sys.modules.get("paceline.replay.ledger")
+    return [entry for entry in ledger.entries() if entry.calls] if ledger else []
+
+
+def _summary(entries: list[Entry], stream: object) -> str:
+    with OwnImports():
+        from paceline.report import summary, terminal
+
+        return terminal.render(summary.summarize(entries), stream)
+
+
+def _write_report(path: str, entries: list[Entry]) -> None:
+    with OwnImports():
+        from paceline.report import saved
+
+        try:
+            saved.write_regions(path, entries)
+        except OSError as error:
+            _say(f"paceline: cannot write report {path!r}: {error.strerror}\n")
+
+
+def _say(text: str) -> None:
+    """Write to the real stderr: `sys.stderr` may be the script's log, or closed by now.
+
+    Bytes left in a stream's buffer by a failed write would turn the exit status into 120.
+    """
+    stream = sys.__stderr__
+    if stream is None:
+        return
+    for earlier in (sys.__stdout__, stream):
+        try:
+            if earlier is not None:
+                earlier.flush()
+        except (OSError, ValueError):
+            pass
+    try:
+        with open(2, "wb", closefd=False) as raw:
+            raw.write(text.encode(stream.encoding, "backslashreplace"))
+    except (OSError, ValueError):
+        pass
+
+
+def _keep_dying_by_sigint() -> None:
+    """CPython ends by SIGINT if the last source text it ran raised KeyboardInterrupt.
+
+    Defining a dataclass or a named tuple runs source text, so the imports above made it forget.
+    """
+    try:  # noqa: SIM105
+        exec("raise KeyboardInterrupt")
+    except KeyboardInterrupt:
+        pass

@@ -1,0 +1,82 @@
+"""Replace this process with a Python interpreter that runs the script under Paceline."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from paceline.launch import startup
+from paceline.launch.checks import LaunchError
+from paceline.replay.settings import Settings
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+
+
+def become_python(arguments: Sequence[str], settings: Settings, report: str | None) -> NoReturn:
+    """Run `python ARGUMENTS` with this interpreter's own options, and never return."""
+    command = [sys.executable, *_options_for_script(), *arguments]
+    environment = _environment(settings, report)
+    if os.name == "posix":
+        os.execve(sys.executable, command, environment)
+    # Windows has no exec that keeps the process. Its console sends Ctrl-C to the child as well.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.exit(subprocess.call(command, env=environment))
+
+
+def interpreter_options(command: Sequence[str]) -> list[str]:
+    """The options of a `python` command line, one to a word: `-uX dev -m x` gives `-u`, `-Xdev`."""
+    options: list[str] = []
+    words = iter(command[1:])
+    for word in words:
+        if word == "--check-hash-based-pycs":
+            options += [word, next(words)]
+            continue
+        if word in ("-", "--") or not word.startswith("-"):
+            break
+        for position, letter in enumerate(word[1:], start=2):
+            if letter in "cm":
+                return options
+            if letter in "WX":
+                options.append(f"-{letter}{word[position:] or next(words)}")
+                break
+            options.append(f"-{letter}")
+    return options
+
+
+def _options_for_script() -> list[str]:
+    if sys.flags.no_site:
+        raise LaunchError("cannot start under python -S; leave that option out")
+    options = interpreter_options(sys.orig_argv)
+    if sys.flags.isolated:
+        if sys.version_info < (3, 11):
+            raise LaunchError("cannot start under python -I before Python 3.11; use -E -s instead")
+        options += ["-s", "-P"]
+    # These two would make Python ignore PYTHONPATH. `_environment` stands in for them.
+    return [option for option in options if option not in ("-E", "-I")]
+
+
+def _environment(settings: Settings, report: str | None) -> dict[str, str]:
+    environment = dict(os.environ)
+    restore: dict[str, str | None] = {"PYTHONPATH": environment.get("PYTHONPATH")}
+    if sys.flags.ignore_environment:
+        for name in os.environ:
+            if name.startswith("PYTHON"):
+                restore[name] = environment.pop(name)
+    if _locale_was_coerced(environment):
+        environment["LC_CTYPE"] = "C"
+    inherited = environment.get("PYTHONPATH")
+    environment["PYTHONPATH"] = _BOOT + os.pathsep + inherited if inherited else _BOOT
+    environment[startup.HANDOVER] = startup.encode(settings.mode, settings.skip, report, restore)
+    return environment
+
+
+def _locale_was_coerced(environment: dict[str, str]) -> bool:
+    """In the C locale Python turns UTF-8 mode on and overwrites LC_CTYPE (PEPs 538 and 540).
+
+    The next interpreter must see the C locale too, or it would leave UTF-8 mode off.
+    """
+    asked = "utf8" in sys._xoptions or environment.get("PYTHONUTF8") or environment.get("LC_ALL")
+    coerced = environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8")
+    return sys.version_info < (3, 15) and bool(sys.flags.utf8_mode) and coerced and not asked

@@ -1,0 +1,1 @@
+"""Present what was measured: in the terminal, and in saved files."""
