@@ -1,0 +1,1 @@
+"""Plumbing shared by the workload scripts. Like them, it never imports Paceline."""

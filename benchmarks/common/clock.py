@@ -1,0 +1,89 @@
+"""Counts a workload's steps, and times a window of them."""
+
+import json
+import math
+import os
+import statistics
+import time
+from itertools import pairwise
+
+import torch
+
+# The runner passes its launch time, so that start-up includes the interpreter and the imports.
+STARTED_AT = float(os.environ.get("BENCHMARK_LAUNCHED_AT", time.time()))
+
+
+class Clock:
+    """A run is `warmup` steps, then the `steps` of the window, then `after` more.
+
+    The clock waits for the GPU only at the window's two ends. Between them it reads the host's
+    time and nothing else, so the workload overlaps host and GPU as it would without it.
+    """
+
+    def __init__(self, options, device):
+        self.step = 0
+        self.window_start = options.warmup
+        self.window_end = options.warmup + options.steps
+        self.total = self.window_end + options.after
+        self.epochs = math.ceil(self.total / options.epoch_steps)
+        self._gpus = sorted(set(options.device_ids)) if device.type == "cuda" else []
+        self._file = options.timing
+        self._marks = []
+        self._before_window_s = None
+        self._window_reserved = None
+
+    @property
+    def done(self):
+        return self.step >= self.total
+
+    def over(self, batches):
+        """Yield from `batches`, a step for each, until they or the run come to an end."""
+        if self.done:
+            return
+        if self.step == 0:
+            self._mark()
+        for batch in batches:
+            yield batch
+            self.step += 1
+            self._mark()
+            if self.done:
+                return
+
+    def report(self):
+        """Print the figures of the finished run, and write them if `--timing` asked."""
+        step_ms = [1000 * (end - start) for start, end in pairwise(self._marks)]
+        figures = {
+            "warmup_steps": self.window_start,
+            "total_steps": self.step,
+            "mean_ms": statistics.fmean(step_ms),
+            "median_ms": statistics.median(step_ms),
+            "step_ms": step_ms,
+            "before_window_s": self._before_window_s,
+            "peak_reserved_bytes": self._largest(torch.cuda.max_memory_reserved),
+            "peak_allocated_bytes": self._largest(torch.cuda.max_memory_allocated),
+            "window_reserved_bytes": self._window_reserved,
+        }
+        line = (
+            f"{figures['mean_ms']:.2f} ms a step over {len(step_ms)} steps "
+            f"(median {figures['median_ms']:.2f}), {self._before_window_s:.1f} s before them"
+        )
+        if self._gpus:
+            line += f", peak {figures['peak_reserved_bytes'] / 2**30:.2f} GiB reserved"
+        print(line)
+        if self._file:
+            self._file.write_text(json.dumps(figures))
+
+    def _mark(self):
+        if not self.window_start <= self.step <= self.window_end:
+            return
+        if self.step in (self.window_start, self.window_end):
+            for gpu in self._gpus:
+                torch.cuda.synchronize(gpu)
+        self._marks.append(time.perf_counter())
+        if self.step == self.window_start:
+            self._before_window_s = time.time() - STARTED_AT
+        elif self.step == self.window_end:
+            self._window_reserved = self._largest(torch.cuda.memory_reserved)
+
+    def _largest(self, statistic):
+        return max((statistic(gpu) for gpu in self._gpus), default=None)

@@ -1,0 +1,77 @@
+"""The options that every workload takes, and the global torch settings they ask for."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+
+# A tiny run is for comparing results, so it has no untimed steps and many epoch ends.
+DEFAULTS = {
+    "full": {"warmup": 20, "after": 6, "validation_batches": 13, "workers": 2},
+    "tiny": {"warmup": 0, "after": 0, "validation_batches": 5, "workers": 0, "epoch_steps": 7},
+}
+
+
+def count(text):
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"{text} is negative")
+    return int(text)
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def device_list(text):
+    return [count(index) for index in text.split(",")]
+
+
+def make_parser(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--size", choices=DEFAULTS, default="full", help="tiny takes seconds on a CPU")
+    add("--device-ids", type=device_list, default=[0], help="GPUs to use, such as 0,1 or 0,0,0,0")
+    add("--warmup", type=count, help="steps before the timed window (20; tiny: 0)")
+    add("--steps", type=positive, default=20, help="steps in the timed window (20)")
+    add("--after", type=count, help="steps after the timed window (6; tiny: 0)")
+    add("--epoch-steps", type=positive, help="steps an epoch (to one past the window; tiny: 7)")
+    add("--validation-batches", type=positive, help="batches a validation pass (13; tiny: 5)")
+    add("--workers", type=count, help="loader processes (2; tiny: 0)")
+    add("--seed", type=count, default=0)
+    add("--float64", action="store_true", help="double precision throughout, without autocast")
+    add("--deterministic", action="store_true", help="deterministic kernels, no cuDNN benchmarking")
+    add("--save", type=Path, metavar="FILE", help="write every loss, final weight and buffer")
+    add("--timing", type=Path, metavar="FILE", help="write the clock's figures as JSON")
+    return parser
+
+
+def parse(parser):
+    options = parser.parse_args()
+    for name, value in DEFAULTS[options.size].items():
+        if getattr(options, name) is None:
+            setattr(options, name, value)
+    if options.epoch_steps is None:
+        # The short last batch, validation and checkpoint then come right after the window.
+        options.epoch_steps = options.warmup + options.steps + 1
+    return options
+
+
+def set_up(options, *, cudnn_benchmark=False, rank=0):
+    """Seed torch, apply the precision and determinism options, and return the main device."""
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = cudnn_benchmark and not options.deterministic
+    if options.float64:
+        torch.set_default_dtype(torch.float64)
+    torch.manual_seed(options.seed + rank)
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", options.device_ids[rank])
+    torch.cuda.set_device(device)
+    return device
