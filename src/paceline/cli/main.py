@@ -26,6 +26,8 @@ def paceline(context: click.Context) -> None:
 def main(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status. A mistake gets one line, not a usage page."""
     try:
+        if arguments and arguments[0].endswith(".py"):
+            raise click.UsageError(f"the verb is missing; try: paceline run {arguments[0]}")
         status = paceline.main(list(arguments), prog_name="paceline", standalone_mode=False)
     except click.ClickException as error:
         click.echo(f"paceline: {' '.join(error.format_message().splitlines())}", err=True)

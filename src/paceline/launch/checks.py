@@ -1,10 +1,11 @@
 """Mistakes on the command line that can be caught before the script starts."""
 
+import contextlib
 import importlib.util
 import os
 import sys
 import tempfile
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 from paceline.launch.ranks import is_first_rank
 
@@ -28,14 +29,42 @@ def check_script(path: str) -> None:
 
 
 def check_module(name: str) -> None:
-    """Look for the top-level name only: finding a submodule would run its package's code."""
-    top = name.partition(".")[0]
-    safe_path = getattr(sys.flags, "safe_path", False)
-    if top and not safe_path and PathFinder.find_spec(top, [os.getcwd()]):
-        return
-    if not top or top == "__main__" or importlib.util.find_spec(top) is None:
+    """Follow a dotted name through the files alone: importing a package would run its code."""
+    top, *rest = name.split(".")
+    spec = _find_top_level(top)
+    for part in rest:
+        if spec is not None and _may_add_modules(spec):
+            return
+        spec = _find_inside(spec, part) if spec is not None else None
+    if spec is None:
         hint = "; to run a file, leave out -m" if name.endswith(".py") else ""
         raise LaunchError(f"no module named {name!r}{hint}")
+    is_package = spec.submodule_search_locations is not None
+    if is_package and not _may_add_modules(spec) and _find_inside(spec, "__main__") is None:
+        raise LaunchError(f"cannot run package {name!r}: it has no __main__.py")
+
+
+def _find_top_level(name: str) -> ModuleSpec | None:
+    if name in ("", "__main__"):
+        return None
+    here = [] if getattr(sys.flags, "safe_path", False) else [""]
+    return PathFinder.find_spec(name, here + sys.path) or importlib.util.find_spec(name)
+
+
+def _find_inside(package: ModuleSpec, name: str) -> ModuleSpec | None:
+    folders = list(package.submodule_search_locations or [])
+    return PathFinder.find_spec(name, folders) if name else None
+
+
+def _may_add_modules(spec: ModuleSpec) -> bool:
+    """If so, only running it can tell what it holds, and Python reports what is missing."""
+    if not isinstance(spec.loader, SourceFileLoader):
+        return True
+    try:
+        source = spec.loader.get_data(spec.loader.path)
+    except OSError:
+        return True
+    return any(word in source for word in (b"__path__", b"sys.modules", b"meta_path"))
 
 
 def resolve_report(path: str, script: str | None) -> str:
@@ -59,6 +88,8 @@ def _report_problem(path: str, resolved: str, script: str | None) -> str | None:
         if not os.access(path, os.W_OK):
             return "Permission denied"
     try:
+        with contextlib.suppress(FileNotFoundError):
+            os.stat(resolved)  # a name that is too long, or a loop of links
         tempfile.TemporaryFile(dir=os.path.dirname(resolved)).close()
     except OSError as error:
         return error.strerror

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _NEEDED = sys.stdlib_module_names | {"click", "markdown_it", "mdurl", "pygments", "rich"}
+# Those try these and do without them: `copy` looks for Jython's `org`, and Rich for attrs.
+_OPTIONAL = {"attr", "org"}
 _STDLIB = os.path.dirname(os.__file__)
 
 
@@ -37,7 +39,13 @@ class OwnImports:
         sys.modules.update(self._set_aside)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _NEEDED or get_ident() != self._thread:
+        if get_ident() != self._thread:
+            return None
+        if name in _OPTIONAL:
+            found = PathFinder.find_spec(name)
+            if found is not None and found.origin and not _is_installed(found.origin):
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        if name not in _NEEDED:
             return None
         real, scripts = _find_real(name), PathFinder.find_spec(name)
         if real is not None and scripts is not None and real.origin != scripts.origin:
