@@ -1,0 +1,1 @@
+"""Runs the workload scripts in subprocesses, and judges what they measured."""

@@ -1,0 +1,54 @@
+"""Runs a workload as written and under Paceline, and compares what the two saved."""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.results import differences
+from runner import process
+from runner.cases import MAIN_MODELS
+
+
+class RunFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: dict[str, float]  # the largest for each series of losses, weight and buffer
+    regions: list[dict]
+    not_replayed: list[str]  # the workload's main models that were never replayed
+
+    def beyond(self, tolerance):
+        return {name: gap for name, gap in self.differences.items() if gap > tolerance}
+
+
+def compare(workload, arguments, *, replay="always", time_limit=500, jobs=1):
+    with tempfile.TemporaryDirectory() as folder:
+        plain, replayed, report = (Path(folder, n) for n in ("plain.pt", "replayed.pt", "run.json"))
+        commands = {
+            "plain": [*process.plain_command(workload), "--save", plain],
+            "paceline": [*process.paceline_command(workload, replay, report), "--save", replayed],
+        }
+        with process.pool(jobs) as pool:
+            runs = {
+                name: pool.submit(process.execute, [*command, *arguments], time_limit)
+                for name, command in commands.items()
+            }
+            for name, run in runs.items():
+                outcome = run.result()
+                if outcome.status != "ok":
+                    raise RunFailed(
+                        f"{outcome.stderr_tail}\n{workload}, {name}: "
+                        f"{outcome.status}: {outcome.cause}"
+                    )
+        regions = json.loads(report.read_text())["regions"]
+        return Comparison(differences(plain, replayed), regions, never_replayed(workload, regions))
+
+
+def never_replayed(workload, regions):
+    # Whole words, or a replayed GeneratorBlock would pass for its Generator.
+    seen = {word for r in regions if r["replayed"] for word in re.findall(r"\w+", r["name"])}
+    return [model for model in MAIN_MODELS[workload] if model not in seen]

@@ -1,0 +1,162 @@
+"""The benchmark runner: its clock, its subprocesses, its arithmetic and its command line."""
+
+import importlib
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+GIB = 2**30
+SIX = ("resnet1001", "condensenet-val", "darts", "contragan", "progan", "faceswap")
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """The runner's modules, by their last names."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    names = ("cases", "measure", "process", "sameness", "table", "targets")
+    paths = [*(f"runner.{name}" for name in names), "common.clock", "common.results"]
+    return SimpleNamespace(**{p.split(".")[1]: importlib.import_module(p) for p in paths})
+
+
+def record(case, variant, ms=100.0, before_s=10.0, warmup=0, gib=10.0):
+    return {
+        "case": case,
+        "variant": variant,
+        "status": "ok",
+        "mean_ms": ms,
+        "median_ms": ms,
+        "before_window_s": before_s,
+        "warmup_steps": warmup,
+        "peak_reserved_bytes": gib * GIB,
+    }
+
+
+def met(bench, records, timed=True):
+    return {verdict.subject: verdict.met for verdict in bench.targets.judge(records, timed=timed)}
+
+
+def run(*arguments):
+    command = [sys.executable, BENCHMARKS / "run.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_clock_waits_for_the_gpu_only_at_the_ends_of_the_window(bench, monkeypatch):
+    options = SimpleNamespace(
+        warmup=2, steps=3, after=2, epoch_steps=6, device_ids=[0], timing=None
+    )
+    clock = bench.clock.Clock(options, torch.device("cuda"))
+    waits = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda gpu: waits.append(clock.step))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: 0)
+    epochs = [list(clock.over(range(6))) for _ in range(clock.epochs)]
+    assert epochs == [[0, 1, 2, 3, 4, 5], [0]]
+    assert waits == [2, 5]
+
+
+def test_differences_count_missing_and_diverged_tensors(bench, tmp_path):
+    shared = {"same": torch.ones(2), "diverged": torch.tensor([math.nan])}
+    torch.save(shared | {"near": torch.zeros(2), "missing": torch.ones(1)}, tmp_path / "a")
+    torch.save(shared | {"near": torch.tensor([0.0, -0.5])}, tmp_path / "b")
+    gaps = bench.results.differences(tmp_path / "a", tmp_path / "b")
+    assert gaps == {"same": 0, "near": 0.5, "diverged": math.inf, "missing": math.inf}
+
+
+def test_a_replayed_block_does_not_count_as_its_model(bench):
+    counts = {"Generator": 0, "GeneratorBlock": 9, "Discriminator": 9}
+    regions = [{"name": name, "replayed": count} for name, count in counts.items()]
+    assert bench.sameness.never_replayed("contragan", regions) == ["Generator"]
+
+
+def test_a_failure_is_reported_with_its_cause(bench):
+    outcome = bench.process.execute([sys.executable, "-c", "raise ValueError('no\\nadvice')"], 60)
+    assert (outcome.status, outcome.cause) == ("failed", "ValueError: no")
+    assert "Traceback" in outcome.stderr_tail
+
+
+def test_a_run_past_its_limit_is_ended(bench):
+    outcome = bench.process.execute([sys.executable, "-c", "import time; time.sleep(3600)"], 0.2)
+    assert (outcome.status, outcome.cause) == ("timed out", "not finished in 0.2 s")
+
+
+def test_the_long_run_has_the_same_window_and_ten_times_the_steps(bench):
+    options = SimpleNamespace(warmup=None, steps=None)
+    for case in bench.cases.CASES.values():
+        plain, short, long = (
+            bench.measure.schedule(case, variant, options)
+            for variant in ("plain", "paceline", "paceline-long")
+        )
+        assert plain[1:] == short[1:]
+        assert long[:2] == short[:2]
+        assert sum(long) == 10 * sum(short)
+
+
+def test_start_up_leaves_out_each_variants_own_steady_steps(bench):
+    plain = record("darts", "plain", ms=2000, before_s=11, warmup=3)
+    paceline = record("darts", "paceline", ms=500, before_s=40, warmup=20)
+    assert bench.targets.extra_start_up_s(paceline, plain) == pytest.approx(25)
+
+
+@pytest.mark.parametrize(
+    ("figures", "missed"),
+    [
+        ({}, set()),
+        ({"ms": 51}, {"darts speed-up"}),
+        ({"before_s": 41}, {"darts extra start-up"}),
+        ({"gib": 14.1}, {"darts peak memory"}),
+        ({"gib": 13}, {"darts peak memory, long run"}),
+    ],
+)
+def test_each_target_can_be_missed(bench, figures, missed):
+    paceline = record("darts", "paceline", **{"ms": 50, "before_s": 40, "gib": 14} | figures)
+    records = [record("darts", "plain"), paceline, record("darts", "paceline-long", gib=14)]
+    assert {subject for subject, ok in met(bench, records).items() if not ok} == missed
+
+
+def test_runs_that_shared_the_machine_are_judged_on_memory_alone(bench):
+    records = [record("darts", "plain"), record("darts", "paceline")]
+    assert met(bench, records, timed=False) == {"darts peak memory": True}
+
+
+def test_the_geometric_mean_needs_all_six_and_ignores_controls(bench):
+    records = [record("resnet50", "plain"), record("resnet50", "paceline", ms=1000)]
+    for case in SIX:
+        assert "geometric mean speed-up" not in met(bench, records)
+        records += [record(case, "plain"), record(case, "paceline", ms=49)]
+    verdicts = bench.targets.judge(records, timed=True)
+    last_line = bench.table.verdicts(verdicts).splitlines()[-1]
+    assert " ".join(last_line.split()) == "met geometric mean speed-up 2.041x at least 2x"
+
+
+def test_a_tiny_run_prints_and_saves_every_column(tmp_path):
+    file = tmp_path / "results.json"
+    lengths = ["--size", "tiny", "--steps", "3", "--warmup", "2", "--jobs", "2"]
+    result = run("transformer", "--columns", "plain,paceline,graphs", *lengths, "--json", file)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "transformer, graphs: not applicable: a graph has one shape" in result.stdout
+    plain, paceline, graphs = json.loads(file.read_text())["measurements"]
+    assert len(plain["step_ms"]) == len(paceline["step_ms"]) == 3
+    assert "regions" in paceline
+    assert "stderr_tail" in paceline
+    assert graphs["status"] == "not applicable"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["resnet18"], "no case named 'resnet18'"),
+        (["--columns", "eager"], "no column named 'eager'"),
+        (["--jobs", "0"], "--jobs must be at least 1"),
+        (["--long", "--columns", "plain"], "--long needs the paceline column"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, message):
+    result = run(*arguments)
+    assert result.returncode == 2
+    assert message in result.stderr

@@ -1,0 +1,130 @@
+"""The benchmark workloads match their originals, and give the same results under Paceline."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+WORKLOADS = ("resnet1001", "condensenet", "darts", "progan", "contragan", "faceswap")
+TINY = ["--size", "tiny", "--steps", "20", "--float64", "--deterministic"]
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+def full_size(script, name, *arguments):
+    with torch.device("meta"):
+        return getattr(script, name)(script.SIZES["full"], *arguments)
+
+
+def totals(tensors):
+    tensors = list(tensors)
+    return sum(tensor.numel() for tensor in tensors), len(tensors)
+
+
+def layers(model, kind):
+    return sum(isinstance(module, kind) for module in model.modules())
+
+
+class HostReads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += operation is torch.ops.aten._local_scalar_dense.default
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("workload", "name", "parameters", "tensors", "buffers"),
+    [
+        ("resnet1001", "PreActResNet", 10_328_602, 3_011, 3_009),
+        ("condensenet", "CondenseNet", 1_451_594, 257, 381),
+        ("darts", "SearchNetwork", 1_930_618, 1_399, 3 * 929),
+        ("progan", "Generator", 27_211_538, 36, 0),
+        ("progan", "Discriminator", 27_219_713, 38, 0),
+        ("contragan", "Generator", 9_416_196, 42, 75),
+        ("contragan", "Discriminator", 2_517_186, 30, 34),
+        ("resnet50", "ResNet", 25_557_032, 161, 159),
+    ],
+)
+def test_parameter_and_buffer_counts(load, workload, name, parameters, tensors, buffers):
+    model = full_size(load(workload), name)
+    assert totals(model.parameters()) == (parameters, tensors)
+    assert len(list(model.buffers())) == buffers
+
+
+def test_resnet1001_layers(load):
+    model = full_size(load("resnet1001"), "PreActResNet")
+    assert (layers(model, nn.Conv2d), layers(model, nn.BatchNorm2d)) == (1_003, 1_003)
+
+
+def test_darts_layers_and_alphas(load):
+    model = full_size(load("darts"), "SearchController", [0])
+    assert (layers(model, nn.Conv2d), layers(model, nn.BatchNorm2d)) == (1_395, 929)
+    assert totals(model.alphas()) == (224, 8)
+    assert totals(model.parameters()) == (1_930_842, 1_407)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("Generator", 27), ("Discriminator", 17)])
+def test_contragan_spectral_norms(load, name, expected):
+    model = full_size(load("contragan"), name)
+    assert sum(hasattr(module, "weight_orig") for module in model.modules()) == expected
+
+
+def test_faceswap_parameter_counts(load):
+    faceswap = load("faceswap")
+    with faceswap.keras.device("meta"):
+        model = faceswap.build_model(faceswap.SIZES["full"])
+    assert totals(model.parameters()) == (82_062_470, 30)
+    assert totals(model.get_layer("encoder").parameters()) == (69_662_976, 14)
+    assert totals(model.get_layer("decoder_b").parameters()) == (6_199_747, 8)
+
+
+@pytest.mark.parametrize(("depth", "used"), [(0, [6, 8]), (3, [20, 22]), (5, [28, 30])])
+def test_progan_uses_only_the_layers_of_its_depth(load, depth, used):
+    models = [full_size(load("progan"), name) for name in ("Generator", "Discriminator")]
+    generator, discriminator = models
+    images = generator(torch.empty(4, 512, device="meta"), depth, 0.5)
+    discriminator(images, depth, 0.5).sum().backward()
+    assert [sum(p.grad is not None for p in model.parameters()) for model in models] == used
+
+
+def test_condensenet_host_reads_and_pruning(load, monkeypatch):
+    condensenet = load("condensenet")
+    monkeypatch.setattr(condensenet.LearnedGroupConv, "progress", 0.0)
+    model = condensenet.CondenseNet(condensenet.SIZES["full"]).eval()
+
+    def host_reads(progress):
+        with torch.no_grad(), HostReads() as reads:
+            model(torch.zeros(1, 3, 32, 32), progress)
+        return reads.count
+
+    assert [host_reads(progress) for progress in (0.1, 0.2, None)] == [42, 12_460, 42]
+    masks = [buffer for name, buffer in model.named_buffers() if name.endswith("mask")]
+    assert {mask.mean().item() for mask in masks} == {0.75}
+
+
+@pytest.mark.parametrize("workload", [*WORKLOADS, "resnet50", "transformer"])
+def test_scripts_never_import_paceline(workload):
+    for file in (BENCHMARKS / f"{workload}.py", *BENCHMARKS.glob("common/*.py")):
+        assert not re.search(r"(import|from) paceline", file.read_text())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_same_results_under_paceline(load, monkeypatch, workload, device):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    comparison = load("runner.sameness").compare(workload, TINY, jobs=2)
+    assert any(name.startswith("loss/") for name in comparison.differences)
+    assert comparison.beyond(1e-9) == {}
+    assert comparison.not_replayed == [], comparison.regions
