@@ -20,8 +20,9 @@ def demo(monkeypatch, capsys, **changes):
     return main(["demo"]), capsys.readouterr().out
 
 
-def test_speeds_leave_out_warm_up(monkeypatch, capsys):
-    status, out = demo(monkeypatch, capsys, step_ms=[500.0] * 30 + [2.0] * 20, replayed=["Net"])
+def test_speeds_leave_out_warm_up_and_busy_spells(monkeypatch, capsys):
+    step_ms = [500.0] * 30 + [2.0] * 20 + [4.0] * 50
+    status, out = demo(monkeypatch, capsys, step_ms=step_ms, replayed=["Net"])
     assert status == 0
     for text in ["Measured on H100", "6.00 ms", "2.00 ms", "3.00x", "kept for Net", "identical"]:
         assert text in out

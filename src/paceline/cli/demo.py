@@ -10,7 +10,7 @@ import click
     "--steps",
     type=click.IntRange(min=50),
     metavar="N",
-    default=200,
+    default=400,
     show_default=True,
     help="Training steps in each of the two runs.",
 )

@@ -8,6 +8,7 @@ from rich.text import Text
 from paceline.demo.trial import Trial
 
 WARM_UP_STEPS = 30
+STRETCH = 20  # steps
 # Replay may change a last bit of float32, and training lets that grow a little.
 TOLERANCE = 1e-5
 
@@ -17,12 +18,11 @@ def results_match(plain: Trial, paced: Trial) -> bool:
 
 
 def describe(plain: Trial, paced: Trial) -> list[Text]:
-    plain_ms = statistics.median(plain.step_ms[WARM_UP_STEPS:])
-    paced_ms = statistics.median(paced.step_ms[WARM_UP_STEPS:])
-    steps = f"steps {WARM_UP_STEPS + 1} to {len(plain.step_ms)}"
+    plain_ms, paced_ms = _steady_ms(plain), _steady_ms(paced)
+    method = f"mean of each run's fastest {STRETCH} steps in a row"
     lines = [
         Text(),
-        Text(f"Measured on {plain.device}, median of {steps}:", "bold"),
+        Text(f"Measured on {plain.device}, {method}:", "bold"),
         Text(f"  python train.py        {plain_ms:7.2f} ms a step"),
         Text.assemble(
             f"  paceline run train.py  {paced_ms:7.2f} ms a step, ",
@@ -34,6 +34,12 @@ def describe(plain: Trial, paced: Trial) -> list[Text]:
     if plain.device == "CPU":
         lines.append(Text("No GPU was found. Most of replay's gain comes from CUDA graphs.", "dim"))
     return lines
+
+
+def _steady_ms(trial: Trial) -> float:
+    """The fastest stretch, because other work can halve a host's speed for seconds at a time."""
+    starts = range(WARM_UP_STEPS, len(trial.step_ms) - STRETCH + 1)
+    return min(statistics.fmean(trial.step_ms[start : start + STRETCH]) for start in starts)
 
 
 def _replay_line(paced: Trial) -> Text:
