@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from paceline.launch import tracebacks
+from paceline import tracebacks
 from paceline.launch.shadowing import OwnImports
 from paceline.launch.watcher import ImportWatcher
 

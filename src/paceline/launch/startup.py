@@ -3,7 +3,8 @@
 import marshal
 import os
 
-from paceline.launch import activation, farewell, tracebacks
+from paceline import tracebacks
+from paceline.launch import activation, farewell
 
 HANDOVER = "_PACELINE_RUN"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from paceline.launch import tracebacks
+from paceline import tracebacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

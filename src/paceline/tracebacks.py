@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from types import TracebackType
     from typing import Any
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(__file__) + os.sep
 _GROUP = getattr(builtins, "BaseExceptionGroup", ())
 
 _wrappers: list[Callable[..., Any]] = []

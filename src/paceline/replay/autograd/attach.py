@@ -1,0 +1,159 @@
+"""Join a replayed call to the script's autograd graph, with one node for each segment."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.autograd import backward
+from paceline.replay.autograd.saved import FREED, Call
+from paceline.replay.autograd.template import Segment, Template
+from paceline.replay.compat import Edge
+
+
+@dataclass
+class _Use:
+    """One call's use of one segment."""
+
+    segment: Segment
+    call: Call
+    inputs: list[Tensor]  # for higher orders: leaves as they are, and a tap for each other input
+    open_roots: int  # as bits: those that a backward pass may still start from
+
+
+@dataclass(frozen=True)
+class _Wiring:
+    """Where a segment's inputs and outputs are in a call's list of tensors."""
+
+    segment: Segment
+    sources: list[int]
+    results: list[int]
+    tapped: list[list[int]]
+
+
+class Joint:
+    """Attaches the calls of one template."""
+
+    def __init__(self, template: Template, inputs: int, outputs: int) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        index: dict[Edge, int] = dict(template.leaves)
+        index.update({edge: inputs + i for edge, i in template.outputs.items()})
+        self._hidden = []  # tensors that only pass gradients from one segment to another
+        self._wirings = []
+        for segment in template.segments:
+            for root in segment.roots:
+                if root not in index:
+                    index[root] = inputs + outputs + len(self._hidden)
+                    self._hidden.append(compat.gradient_like(root))
+            leaves = list(enumerate(segment.leaves))
+            loose = [i for i, leaf in leaves if leaf in template.distinct]
+            inner = [i for i, leaf in leaves if leaf not in template.leaves]
+            self._wirings.append(
+                _Wiring(
+                    segment,
+                    [index[leaf] for leaf in segment.leaves],
+                    [index[root] for root in segment.roots],
+                    [[i] for i in loose] + ([inner] if inner else []),
+                )
+            )
+
+    def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> list[Any]:
+        """`outputs`, with gradients that lead to `inputs`."""
+        tensors = [*inputs, *outputs, *itertools.starmap(_placeholder, self._hidden)]
+        with torch.enable_grad():
+            for wiring in self._wirings:
+                given = [tensors[source] for source in wiring.sources]
+                held = _tapped(given, wiring.tapped)
+                every_root = (1 << len(wiring.results)) - 1
+                use = _Use(wiring.segment, call, held, every_root)
+                made = Replay.apply(use, [tensors[result] for result in wiring.results], *given)
+                for result, tensor in zip(wiring.results, made, strict=True):
+                    tensors[result] = tensor
+        return tensors[self._inputs : self._inputs + self._outputs]
+
+
+def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+def _tapped(given: list[Tensor], groups: list[list[int]]) -> list[Tensor]:
+    held = given.copy()
+    for group in groups:
+        if not given[group[0]].is_leaf:
+            for position, tap in zip(group, _Tap.apply(*[given[i] for i in group]), strict=True):
+                held[position] = tap
+    return held
+
+
+class _Tap(torch.autograd.Function):
+    """A handle on tensors' gradients that holds no memory and outlasts changes in place."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(_placeholder(t.shape, t.dtype, t.device) for t in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grads
+
+
+class Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, use: _Use, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.use = use
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        use: _Use = ctx.use
+        seeded = sum(1 << i for i, grad in enumerate(grads) if grad is not None)
+        wanted = _wanted(ctx.next_functions, use.segment.individual)
+        if not seeded or not any(wanted):
+            return (None,) * (2 + len(wanted))
+        found = backward.run(use.segment, use.call, grads, wanted, use.inputs, Joint)
+        if not compat.graph_is_kept():
+            use.open_roots &= ~seeded
+            for tie in use.segment.ties:
+                use.open_roots &= ~tie if tie & seeded else -1
+            if not use.open_roots:
+                use.call = Call(())
+        return (None, None, *found)
+
+
+def _wanted(edges: Sequence[Edge], individual: list[int]) -> tuple[bool, ...]:
+    """Which inputs the running pass needs. Parameters count as one: asking is slow for a leaf."""
+    asked = {i: _is_wanted(edges[i]) for i in individual}
+    together = any(_is_wanted(edge) for i, edge in enumerate(edges) if i not in asked)
+    wanted = [together] * len(edges)
+    for position, answer in asked.items():
+        wanted[position] = answer
+    return tuple(wanted)
+
+
+def _is_wanted(edge: Edge) -> bool:
+    return edge[0] is not None and compat.will_execute(edge[0])
+
+
+class _Spent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(FREED)
+
+
+def spend(outputs: list[Any], positions: list[int]) -> None:
+    """Make those outputs like a loss after its backward pass: in need of a gradient, in vain."""
+    with torch.enable_grad():
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        made = _Spent.apply(anchor, [outputs[position] for position in positions])
+    for position, tensor in zip(positions, made, strict=True):
+        outputs[position] = tensor

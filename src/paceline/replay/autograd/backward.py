@@ -1,0 +1,181 @@
+"""A segment's backward pass: through the template the first time, and from a tape after that.
+
+There is a tape for each combination of given and wanted gradients. With `create_graph` that tape
+gets a template of its own, which is how gradients of gradients are replayed.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat, signature
+from paceline.replay.autograd import graph, template
+from paceline.replay.autograd.saved import Call, Order, Visible
+from paceline.replay.autograd.template import Saved, Segment, Template
+from paceline.replay.backends.runner import Kept, Runner
+from paceline.replay.recorder import Recorder
+from paceline.replay.refusal import Refusal, internal
+from paceline.replay.tape import Tape, pruned
+
+if TYPE_CHECKING:
+    from paceline.replay.autograd.attach import Joint
+
+Grads = Sequence[Tensor | None]
+MakeJoint = Callable[[Template, int, int], "Joint"]
+_MOST_TAPES = 16
+
+
+@dataclass(frozen=True)
+class _Pass:
+    runner: Runner | None  # None if it could not be recorded
+    used: list[Saved]  # its inputs, after the given gradients
+    layout: list[int | None]  # the output that is each leaf's gradient
+    joint: "Joint | None"
+    visible: Visible
+
+
+def run(
+    segment: Segment,
+    call: Call,
+    grads: Grads,
+    wanted: tuple[bool, ...],
+    inputs: list[Tensor],
+    make_joint: MakeJoint,
+) -> list[Tensor | None]:
+    """The gradient of each of the segment's leaves, which `inputs` stand for."""
+    given = [grad for grad in grads if grad is not None]
+    key = None
+    if compat.interference() is None and all(map(compat.is_ordinary, given)):
+        forms = tuple(None if grad is None else signature.form(grad) for grad in grads)
+        key = (forms, wanted, compat.settings())
+    known: _Pass | None = segment.tapes.get(key)
+    if known is None or known.runner is None:
+        record = key is not None and known is None and len(segment.tapes) < _MOST_TAPES
+        begun = time.perf_counter()
+        known, outputs, kept = _derive(segment, call, grads, wanted, record, make_joint)
+        if record:
+            segment.tapes[key] = known
+        if call.sample is not None:
+            call.sample.add_backward(None if record else time.perf_counter() - begun, all(wanted))
+    else:
+        outputs, kept = _replay(known, call, given, all(wanted))
+    if known.joint is not None:
+        order = Order(kept, known.visible, [*given, *call.tensors(known.used), *outputs])
+        higher = Call((*call.orders, order), None, call.faults, known.used)
+        outputs = known.joint.attach([*given, *inputs], outputs, higher)
+    return [None if index is None else outputs[index] for index in known.layout]
+
+
+def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple[list[Any], Kept]:
+    assert known.runner is not None
+    items = [*given, *call.tensors(known.used)]
+    call.check(known.used)
+    resident = call.resident(known.used)
+    begun = call.sample.start() if call.sample else 0.0
+    try:
+        ran = known.runner.run(items, None if resident is None else [False] * len(given) + resident)
+    except Refusal as refusal:  # the capture failed, and nothing has run
+        call.faults.append(refusal.detached())
+        ran = known.runner.run(items, None)
+    if call.sample is not None:
+        call.sample.add_backward(call.sample.stop(begun) if ran.is_steady else None, whole)
+    return ran.outputs, ran.kept
+
+
+def _derive(
+    segment: Segment,
+    call: Call,
+    grads: Grads,
+    wanted: tuple[bool, ...],
+    record: bool,
+    make_joint: MakeJoint,
+) -> tuple[_Pass, list[Any], Kept]:
+    create_graph = torch.is_grad_enabled()
+    given = [grad for grad in grads if grad is not None]
+    # Distinct objects, since the next call's gradients need not be one tensor as these may be.
+    seeds = template.stand_ins(given) if create_graph else [g.detach() if record else g for g in given]
+    recorder = Recorder()
+    if record:
+        for seed in seeds:
+            recorder.add_input(seed)
+    supplied: dict[Saved, Tensor] = {}
+    saved: list[Tensor] = []
+    slots: list[int | None] = []
+    depth = len(call.orders)
+
+    def supply(which: Saved) -> Tensor:
+        if which not in supplied:
+            (tensor,) = call.tensors([which])
+            call.orders[which[0]].check(which[1])
+            with recorder.paused():
+                supplied[which] = tensor.detach()
+                if record:
+                    recorder.add_input(supplied[which])
+        return supplied[which]
+
+    call.check(())
+    remaining = iter(seeds)
+    spread = [None if grad is None else next(remaining) for grad in grads]
+    pack = _Packer(depth, saved, slots, recorder)
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, template.unpack)
+    with contextlib.ExitStack() as stack:
+        stack.callback(pack.close)
+        for manager, applies in ((hooks, create_graph), (recorder, record)):
+            if applies:
+                stack.enter_context(manager)
+        found = segment.gradients(spread, wanted, supply, create_graph)
+
+    outputs = list({id(grad): grad for grad in found if grad is not None}.values())
+    indices = {id(grad): index for index, grad in enumerate(outputs)}
+    layout = [None if grad is None else indices[id(grad)] for grad in found]
+    tape = _tape(recorder, outputs, slots, call) if record else None
+    runner = None if tape is None else Runner(tape, len(saved))
+    joint = None
+    if create_graph:
+        leaves = [*(graph.edge(s) if s.requires_grad else None for s in seeds), *segment.leaves]
+        distinct = [*range(len(seeds)), *(len(seeds) + i for i in segment.individual)]
+        joint = make_joint(Template(outputs, leaves, distinct), len(leaves), len(outputs))
+        outputs = [output.detach() for output in outputs]
+    made = _Pass(runner, list(supplied), layout, joint, Visible(tape, len(outputs)))
+    return made, outputs, Kept([tensor.detach() for tensor in saved])
+
+
+class _Packer:
+    """The template keeps this hook for good, so it lets go of the call when that is over."""
+
+    def __init__(
+        self, depth: int, saved: list[Tensor], slots: list[int | None], recorder: Recorder
+    ) -> None:
+        self._depth, self._saved, self._slots, self._recorder = depth, saved, slots, recorder
+
+    def __call__(self, tensor: Tensor) -> Saved:
+        slot = self._recorder.find(tensor)
+        if slot is None or slot not in self._slots:
+            self._saved.append(tensor)
+            self._slots.append(slot)
+            return self._depth, len(self._saved) - 1
+        return self._depth, self._slots.index(slot)
+
+    def close(self) -> None:
+        vars(self).clear()
+
+
+def _tape(
+    recorder: Recorder, outputs: list[Tensor], saved: list[int | None], call: Call
+) -> Tape | None:
+    try:
+        slots = [*map(recorder.find, outputs), *saved]
+        tape = pruned(recorder.tape([slot for slot in slots if slot is not None]))
+        if None in slots or recorder.expectations or tape.written:
+            return None
+    except Refusal:
+        return None
+    except Exception as error:
+        call.faults.append(internal(error))
+        return None
+    return tape

@@ -1,0 +1,152 @@
+"""Link a tape: run it once under autograd, to get its template and learn what autograd saves."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat, scalars
+from paceline.replay.autograd import graph, template
+from paceline.replay.autograd.template import Saved, Template
+from paceline.replay.recording import Recording
+from paceline.replay.refusal import Refusal
+from paceline.replay.tape import Op, Ref, Tape, Value
+
+
+@dataclass(frozen=True)
+class Linked:
+    tape: Tape  # its outputs are the recorded ones, then the saved tensors
+    template: Template
+    outputs: list[Any]  # of the run that linked it
+    saved: list[Tensor]
+
+
+def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> Linked:
+    """This run is the call's real work. If it raises, it has changed nothing."""
+    tape = recording.tape
+    with _undone_on_failure(tape, inputs), compat.as_recorded():
+        private = template.stand_ins(inputs)
+        leaves = [graph.edge(x) if getattr(x, "requires_grad", False) else None for x in private]
+        run = _Run(tape, private)
+        outputs = [run.env[slot] for slot in tape.outputs]
+        distinct = sorted({*recording.guards.loose, *recording.hooked})
+        linked = Template(outputs, leaves, distinct)
+        built = recording.results.build(private, outputs, given)
+        tensors = [built[index] for index in recording.results.tensors]
+        if graph.outline(tensors, linked.leaves.get) != recording.outline:
+            raise Refusal("builds an autograd graph that its operations alone do not give")
+        if any(compat.version(tensor) != version for tensor, version in run.versions):
+            raise Refusal("changes a tensor in place after autograd has saved it")
+    slots = (*tape.outputs, *run.indices)
+    plain = [item.data if isinstance(item, Tensor) else item for item in outputs]
+    saved = [tensor.data for tensor in run.saved]
+    return Linked(Tape(tape.inputs, tuple(run.ops), slots, tuple(run.values)), linked, plain, saved)
+
+
+class _Run:
+    def __init__(self, tape: Tape, inputs: list[Any]) -> None:
+        self.env = tape.environment(inputs)
+        self.values = list(tape.values)
+        self.ops: list[Op] = []
+        self.indices: dict[int, int] = {}  # of the saved slots
+        self.saved: list[Tensor] = []
+        self.versions: list[tuple[Tensor, int]] = []
+        self._packed: list[tuple[Tensor, list[Saved]]] = []
+        # The hook outlives this run inside the template, so it must not refer to `self`.
+        packed = self._packed
+
+        def pack(tensor: Tensor) -> list[Saved]:
+            packed.append((tensor, []))
+            return packed[-1][1]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+            for recorded, dead in zip(tape.ops, tape.dead_after, strict=True):
+                for op in self._lowered(recorded):
+                    self._run(op)
+                for slot in dead:
+                    self.env[slot] = None
+
+    def _new_slot(self) -> int:
+        self.env.append(None)
+        self.values.append(None)
+        return len(self.env) - 1
+
+    def _describe(self, slot: int) -> None:
+        t = self.env[slot]
+        self.values[slot] = Value(tuple(t.shape), t.stride(), t.dtype, t.device, -slot, slot)
+
+    def _lowered(self, op: Op) -> list[Op]:
+        items = [self.env[slot] for slot in op.reads]
+        tensors = [item for item in items if isinstance(item, Tensor)]
+        if len(tensors) == len(items) or not (op.grad and any(t.requires_grad for t in tensors)):
+            return [op]
+
+        def is_number(slot: int) -> bool:
+            return self.values[slot] is None
+
+        numbers = scalars.in_gradient(op, is_number)
+        if len(numbers) == 1 and scalars.has_tensor_form(op, tensors[0], is_number):
+            return scalars.with_tensors(op, numbers[0], tensors[0], self._new_slot)
+        return [op]  # any float in its gradient was pinned
+
+    def _run(self, op: Op) -> None:
+        compat.set_grad_enabled(op.grad)
+        op.run(self.env)
+        for slot in op.outs:
+            if slot is not None and self.values[slot] is None and isinstance(self.env[slot], Tensor):
+                self._describe(slot)
+        for tensor, box in self._packed:
+            slot = self._slot_of(tensor, op)
+            if slot not in self.indices:
+                self.indices[slot] = len(self.saved)
+                self.saved.append(tensor)
+            self.versions.append((tensor, compat.version(tensor)))
+            box.append((0, self.indices[slot]))
+        self._packed.clear()
+        self.ops.append(op)
+
+    def _slot_of(self, tensor: Tensor, op: Op) -> int:
+        slots = [slot for slot in (*op.outs, *op.reads) if slot is not None]
+        for slot in slots:
+            if self.env[slot] is tensor:
+                return slot
+        for slot in slots:
+            other = self.env[slot]
+            if isinstance(other, Tensor) and other.dtype == tensor.dtype:
+                if other.device == tensor.device and other.is_set_to(tensor):
+                    return slot
+        if len(op.writes) != 1 or self.env[op.writes[0]].shape != tensor.shape:
+            raise Refusal(f"uses {op.func}, which saves a tensor of its own making")
+        # Autograd's copy of what an in-place operation overwrites.
+        slot = self._new_slot()
+        self.env[slot] = tensor
+        self._describe(slot)
+        self.ops.append(Op(torch.ops.aten.clone.default, (Ref(op.writes[0]),), outs=(slot,)))
+        return slot
+
+
+def _unpack(box: list[Saved]) -> Tensor:
+    return template.unpack(box[0])
+
+
+@contextlib.contextmanager
+def _undone_on_failure(tape: Tape, inputs: Sequence[Any]) -> Iterator[None]:
+    written = [inputs[position].data for position in tape.written]
+    copies = [tensor.clone() for tensor in written]
+    random = [op for op in tape.ops if op.is_random]
+    generators = [a for op in random for a in op.arguments() if isinstance(a, torch.Generator)]
+    if random:
+        generators.append(torch.default_generator)
+        generators += [torch.cuda.default_generators[tape.gpu.index]] if tape.gpu else []
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    except Exception:
+        for tensor, copy in zip(written, copies, strict=True):
+            tensor.copy_(copy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        raise

@@ -1,0 +1,173 @@
+"""A template: a private autograd graph of a tape, which holds no tensors and serves every call.
+
+Its saved tensors are only numbers. A backward pass through it is handed those of one call, so any
+gradient that PyTorch could compute for the real call can be computed for a replayed one.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.autograd import graph
+from paceline.replay.compat import Edge, Node
+
+Saved = tuple[int, int]  # the order of differentiation that saved it, and its index there
+_local = threading.local()
+
+
+def unpack(saved: Saved) -> Tensor:
+    return _local.supply(saved)  # type: ignore[no-any-return]
+
+
+class _Entry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(tensor.data for tensor in tensors)
+
+
+def stand_ins(items: Sequence[Any]) -> list[Any]:
+    """The same memory and `requires_grad`, with no history, hooks or version in common."""
+    needy = [item for item in items if isinstance(item, Tensor) and item.requires_grad]
+    with torch.enable_grad():
+        fresh = iter(_Entry.apply(torch.empty(0, device="cpu", requires_grad=True), needy))
+    return [
+        (next(fresh) if item.requires_grad else item.data) if isinstance(item, Tensor) else item
+        for item in items
+    ]
+
+
+@dataclass(eq=False)
+class Segment:
+    """The part of a template that one node stands for in the script's own graph."""
+
+    roots: list[Edge] = field(default_factory=list)
+    leaves: list[Edge] = field(default_factory=list)
+    # For each node that saves tensors, the roots that reach it, as bits.
+    ties: set[int] = field(default_factory=set)
+    below: list[Node] = field(default_factory=list)  # where a pass must stop
+    individual: list[int] = field(default_factory=list)  # the leaves that are not parameters
+    tapes: dict[Any, Any] = field(default_factory=dict)
+
+    def gradients(
+        self,
+        grads: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+        supply: Callable[[Saved], Tensor],
+        create_graph: bool,
+    ) -> list[Tensor | None]:
+        given = [(root, grad) for root, grad in zip(self.roots, grads, strict=True) if grad is not None]
+        leaves = [leaf for leaf, want in zip(self.leaves, wanted, strict=True) if want]
+        with _stopped_at(self.below):
+            previous, _local.supply = getattr(_local, "supply", None), supply
+            try:
+                roots, seeds = zip(*given, strict=True)
+                found = iter(compat.gradients(roots, seeds, leaves, create_graph))
+            finally:
+                _local.supply = previous
+        return [next(found) if want else None for want in wanted]
+
+
+@contextlib.contextmanager
+def _stopped_at(nodes: list[Node]) -> Iterator[None]:
+    """The engine collects a leaf's gradient first, and would then carry on below it."""
+    handles = [node.register_prehook(lambda grads: (None,) * len(grads)) for node in nodes]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+class Template:
+    """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them a
+    backward pass must reach only from the outputs that depend on them."""
+
+    def __init__(
+        self, outputs: Sequence[Any], leaves: Sequence[Edge | None], distinct: Sequence[int]
+    ) -> None:
+        self.leaves = {edge: position for position, edge in enumerate(leaves) if edge is not None}
+        self.outputs: dict[Edge, int] = {}
+        for index, output in enumerate(outputs):
+            if isinstance(output, Tensor) and output.requires_grad:
+                at = graph.edge(output)
+                if at in self.leaves or at in self.outputs:  # give it a node of its own
+                    with torch.enable_grad():
+                        at = graph.edge(output.view_as(output))
+                self.outputs[at] = index
+        self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
+        self.segments = _segments(self)
+
+
+def _segments(template: Template) -> list[Segment]:
+    """Cut the graph so that the script's graph has the same paths between visible tensors.
+
+    An output that feeds another gets its own node below that one, so that hooks on it and
+    `autograd.grad` see its whole gradient. Outputs that depend on different inputs are parted too.
+    """
+    order = graph.nodes(template.outputs, template.leaves)
+    below = {node: graph.successors(node) for node in order}
+    reaches: dict[Node, frozenset[Edge]] = {}
+    for node in reversed(order):
+        if isinstance(node, compat.PythonNode):
+            raise RuntimeError("a higher-order gradient leaves the replayed region")
+        reaches[node] = frozenset().union(
+            *(
+                template.distinct & {at} if at in template.leaves else reaches[at[0]]
+                for at in below[node]
+            )
+        )
+    depth = dict.fromkeys(order, 0)
+    colour: dict[Node, frozenset[frozenset[Edge]]] = dict.fromkeys(order, frozenset())
+    for node, _ in template.outputs:
+        colour[node] = frozenset({reaches[node]})
+    for node in order:
+        for at in below[node]:
+            if at not in template.leaves:
+                depth[at[0]] = max(depth[at[0]], depth[node] + (at in template.outputs))
+                colour[at[0]] |= colour[node]
+
+    # Depth and colour only grow on the way down, so this order puts lower segments first.
+    keys = sorted(
+        dict.fromkeys((depth[node], colour[node]) for node in order),
+        key=lambda key: (-key[0], -len(key[1])),
+    )
+    segments = {key: Segment() for key in keys}
+    owner = {node: segments[depth[node], colour[node]] for node in order}
+    _connect(template, order, below, owner)
+    return list(segments.values())
+
+
+def _connect(
+    template: Template, order: list[Node], below: dict[Node, list[Edge]], owner: dict[Node, Segment]
+) -> None:
+    roots = dict.fromkeys(template.outputs)
+    leaves: dict[Segment, dict[Edge, None]] = {segment: {} for segment in owner.values()}
+    for node in order:
+        for at in below[node]:
+            if at in template.leaves or owner[at[0]] is not owner[node]:
+                leaves[owner[node]][at] = None
+                if at not in template.leaves:
+                    roots[at] = None
+    bits = dict.fromkeys(order, 0)
+    for root in roots:
+        bits[root[0]] |= 1 << len(owner[root[0]].roots)
+        owner[root[0]].roots.append(root)
+    for node in order:
+        if compat.saves_tensors(type(node)):
+            owner[node].ties.add(bits[node])
+        for following, _ in below[node]:
+            if owner.get(following) is owner[node]:
+                bits[following] |= bits[node]
+    for segment, edges in leaves.items():
+        segment.leaves = list(edges)
+        segment.individual = [
+            i for i, at in enumerate(edges) if at in template.distinct or at not in template.leaves
+        ]
+        lower = (node for node, _ in edges if not isinstance(node, compat.PythonNode))
+        segment.below = list(dict.fromkeys(lower))

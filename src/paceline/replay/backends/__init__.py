@@ -1,0 +1,1 @@
+"""Ways to run a tape: a plain loop over its operations, or CUDA graphs."""

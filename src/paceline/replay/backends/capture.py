@@ -1,0 +1,275 @@
+"""Capture a tape as CUDA graphs.
+
+An operation that involves the host (a changing Python number, a CPU tensor) cannot be in a graph.
+It stays an ordinary call between two graphs, so it runs the very kernel that plain Python would.
+"""
+
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.backends import copies, pools
+from paceline.replay.backends.copies import Port
+from paceline.replay.tape import Op, Ref, Tape
+
+
+class NotCapturable(Exception):
+    def __init__(self, op: Op) -> None:
+        super().__init__(str(op.func))
+        self.func = op.func
+
+
+@dataclass(frozen=True)
+class _HostStep:
+    op: Op
+    targets: dict[int, Tensor]  # where in the pool its results on the GPU go
+
+    def run(self, env: dict[int, Any]) -> None:
+        compat.set_grad_enabled(self.op.grad)
+        self.op.run(env)
+        for slot, target in self.targets.items():
+            copies.copy(target, env.pop(slot))
+
+
+@dataclass
+class Program:
+    """One capture of a tape, for one set of addresses."""
+
+    steps: list[torch.cuda.CUDAGraph | _HostStep] = field(default_factory=list)
+    host_inputs: list[tuple[int, int]] = field(default_factory=list)  # slot and position
+    constants: dict[int, Any] = field(default_factory=dict)
+    staged: Port = field(default_factory=lambda: Port({}))
+    written: Port = field(default_factory=lambda: Port({}))
+    cloned: Port = field(default_factory=lambda: Port({}))
+    outputs: list[Any] = field(default_factory=list)  # those that stay where they are
+    host_outputs: list[tuple[int, int]] = field(default_factory=list)  # index and slot
+    passed: list[tuple[int, int]] = field(default_factory=list)  # index and input position
+    resident: list[bool] = field(default_factory=list)  # for each kept tensor
+    seconds: float = 0.0
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        self.staged.fill(inputs)
+        env = dict(self.constants)
+        for slot, position in self.host_inputs:
+            env[slot] = inputs[position]
+        for step in self.steps:
+            if isinstance(step, _HostStep):
+                step.run(env)
+            else:
+                step.replay()
+        self.written.write_back(inputs)
+        outputs = self.outputs.copy()
+        self.cloned.clone_into(outputs)
+        for index, slot in self.host_outputs:
+            outputs[index] = env[slot]
+        for index, position in self.passed:
+            outputs[index] = inputs[position]
+        return outputs
+
+
+def capture(
+    tape: Tape,
+    results: int,
+    inputs: Sequence[Any],
+    resident: Sequence[bool],
+    pool: pools.Pool,
+    leased: bool,
+    on_host: set[Any],
+) -> Program:
+    """Nothing runs, so no state changes. Outputs after the first `results` are kept tensors."""
+    program = Program()
+    with _recording_graphs(pool, program) as graphs:
+        _Builder(tape, program, graphs, on_host).build(results, inputs, resident, leased)
+    if not compat.pool_is_unallocated(pool.device, pool.handle):
+        raise RuntimeError("an operation kept GPU memory for itself")
+    return program
+
+
+class _Graphs:
+    """A run of captures into one pool."""
+
+    def __init__(self, pool: pools.Pool, program: Program) -> None:
+        self._pool, self._program = pool, program
+        self._open: torch.cuda.CUDAGraph | None = None
+        self._listed = False
+        self._empty: list[torch.cuda.CUDAGraph] = []
+
+    def begin(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # The generator's state outlives the graph, so it must not be an inference tensor.
+        with torch.inference_mode(False):
+            graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+        self._open, self._listed = graph, False
+        self._empty.append(graph)
+
+    def before_kernel(self) -> None:
+        steps = self._program.steps
+        if self._listed and steps[-1] is not self._open:
+            self.end()
+            self.begin()
+        if not self._listed:
+            assert self._open is not None
+            steps.append(self._open)
+            self._listed = True
+
+    def end(self) -> torch.cuda.CUDAGraph | None:
+        graph, self._open = self._open, None
+        if graph is not None:
+            graph.capture_end()
+        return graph
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _recording_graphs(pool: pools.Pool, program: Program) -> Iterator[_Graphs]:
+    graphs = _Graphs(pool, program)
+    collecting = gc.isenabled()
+    # Beginning a capture writes the generator's state, which a running graph may be reading.
+    torch.cuda.synchronize(pool.device)
+    gc.disable()  # a finaliser might free a graph, which no capture survives
+    pools.capturing = True
+    try:
+        with torch.cuda.stream(_side_stream(pool.device)), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            if pool.anchor is None:
+                graphs.begin()
+                pool.anchor = graphs.end()
+            # A new cuBLAS workspace comes from the pool and goes back to it, like any temporary.
+            compat.clear_cublas_workspaces()
+            try:
+                graphs.begin()
+                yield graphs
+                graphs.end()
+            except BaseException:
+                _recover(graphs, pool)
+                raise
+            finally:
+                compat.clear_cublas_workspaces()
+    finally:
+        pools.capturing = False
+        if collecting:
+            gc.enable()
+        torch.cuda.synchronize(pool.device)
+
+
+def _recover(graphs: _Graphs, pool: pools.Pool) -> None:
+    """A broken capture leaves the allocator and the generator thinking that it goes on."""
+    try:
+        graphs.end()
+    except RuntimeError:
+        compat.abandon_pool(pool.device, pool.handle)
+    fresh = _Graphs(pools.Pool(pool.device), Program())
+    fresh.begin()
+    fresh.end()
+
+
+def _on_gpu(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.is_cuda
+
+
+class _Builder:
+    def __init__(self, tape: Tape, program: Program, graphs: _Graphs, on_host: set[Any]) -> None:
+        self._tape, self._program, self._graphs, self._on_host = tape, program, graphs, on_host
+        self._env: dict[int, Any] = {}  # the values on the GPU
+
+    def build(
+        self, results: int, inputs: Sequence[Any], resident: Sequence[bool], leased: bool
+    ) -> None:
+        try:
+            written = self._take_inputs(inputs, resident)
+            for op, dead in zip(self._tape.ops, self._tape.dead_after, strict=True):
+                self._add(op)
+                for slot in dead:
+                    self._env.pop(slot, None)
+            self._program.written = Port({p: compat.unowned(t) for p, t in written.items()})
+            self._give_outputs(results, resident, leased)
+        finally:
+            self._env.clear()
+
+    def _take_inputs(self, inputs: Sequence[Any], resident: Sequence[bool]) -> dict[int, Tensor]:
+        tape, staged = self._tape, {}
+        used = {*tape.outputs, *(slot for op in tape.ops for slot in op.reads)}
+        for position, (slot, item) in enumerate(zip(tape.inputs, inputs, strict=True)):
+            if slot not in used:
+                continue
+            if not _on_gpu(item):
+                self._program.host_inputs.append((slot, position))
+            elif resident[position]:
+                self._env[slot] = item
+            else:
+                self._env[slot] = staged[position] = copies.like(item)
+        self._program.staged = Port({p: compat.unowned(t) for p, t in staged.items()})
+        return {position: staged[position] for position in tape.written if position in staged}
+
+    def _add(self, op: Op) -> None:
+        if not self._is_capturable(op):
+            return self._add_host_step(op)
+        if not op.is_view:
+            self._graphs.before_kernel()
+        compat.set_grad_enabled(op.grad)
+        try:
+            op.run(self._env)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise NotCapturable(op) from error
+        for slot in op.outs:  # attention returns a few placeholders on the host
+            if slot is not None and not _on_gpu(self._env[slot]):
+                self._program.constants[slot] = self._env.pop(slot)
+        return None
+
+    def _is_capturable(self, op: Op) -> bool:
+        if op.func in self._on_host or not all(slot in self._env for slot in op.reads):
+            return False
+        if any(isinstance(item, torch.Generator) for item in op.arguments()):
+            return False
+        values = [self._tape.values[slot] for slot in (*op.outs, *op.writes) if slot is not None]
+        if not values:
+            return bool(op.reads)
+        return any(value is not None and value.device.type == "cuda" for value in values)
+
+    def _add_host_step(self, op: Op) -> None:
+        def bound(ref: Ref) -> Any:
+            return compat.unowned(self._env[ref.slot]) if ref.slot in self._env else ref
+
+        step = _HostStep(op.substituted(bound), {})
+        for slot in op.outs:
+            value = None if slot is None else self._tape.values[slot]
+            if slot is not None and value is not None and value.device.type == "cuda":
+                room = copies.allocate(value.shape, value.stride, value.dtype, value.device, 0)
+                self._env[slot], step.targets[slot] = room, compat.unowned(room)
+        self._program.steps.append(step)
+
+    def _give_outputs(self, results: int, resident: Sequence[bool], leased: bool) -> None:
+        tape, program, cloned = self._tape, self._program, {}
+        positions = {slot: position for position, slot in enumerate(tape.inputs)}
+        lasting = tape.storages(slot for slot, p in positions.items() if resident[p])
+        for index, slot in enumerate(tape.outputs):
+            tensor, position, is_kept = self._env.get(slot), positions.get(slot), index >= results
+            in_place = tensor is not None and is_kept and tape.tensor(slot).storage in lasting
+            program.outputs.append(None)
+            if is_kept:
+                program.resident.append(in_place or (leased and tensor is not None))
+            if tensor is None:
+                program.host_outputs.append((index, slot))
+            elif is_kept and position is not None and (in_place or not leased):
+                program.passed.append((index, position))
+            elif in_place:
+                program.outputs[index] = tensor
+            elif is_kept and leased:
+                program.outputs[index] = compat.unowned(tensor)
+            else:
+                cloned[index] = compat.unowned(tensor)
+        program.cloned = Port(cloned)

@@ -1,0 +1,76 @@
+"""Move tensors into and out of a graph's memory with few launches, keeping their layout."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.signature import misalignment
+
+
+def allocate(
+    shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device, skew: int
+) -> Tensor:
+    """An uninitialised tensor that starts `skew` bytes past an aligned address."""
+    span = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+    storage = torch.UntypedStorage(skew + span * dtype.itemsize, device=device)
+    return compat.over(storage, dtype, skew // dtype.itemsize, shape, stride)
+
+
+def like(tensor: Tensor) -> Tensor:
+    return allocate(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment(tensor))
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    for dim, (size, step) in enumerate(zip(target.shape, target.stride(), strict=True)):
+        if step == 0 and size > 1:  # an expanded dimension has one element
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    expected = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and step != expected:
+            return False
+        expected *= size
+    return expected > 0 and not misalignment(tensor)
+
+
+class Port:
+    """Some tensors in a graph's memory, and the positions of their twins in a list outside."""
+
+    def __init__(self, tensors: dict[int, Tensor]) -> None:
+        groups: dict[torch.dtype, dict[int, Tensor]] = {}
+        self._odd: dict[int, Tensor] = {}
+        for position, tensor in tensors.items():
+            dense = tensor.is_floating_point() and tensor.element_size() > 1 and _is_dense(tensor)
+            (groups.setdefault(tensor.dtype, {}) if dense else self._odd)[position] = tensor
+        for dtype in [dtype for dtype, group in groups.items() if len(group) == 1]:
+            self._odd.update(groups.pop(dtype))
+        self._groups = [(list(group), list(group.values())) for group in groups.values()]
+
+    def fill(self, outside: Sequence[Tensor]) -> None:
+        for positions, tensors in self._groups:
+            compat.foreach_copy(tensors, [outside[position] for position in positions])
+        for position, tensor in self._odd.items():
+            copy(tensor, outside[position])
+
+    def write_back(self, outside: Sequence[Tensor]) -> None:
+        for positions, tensors in self._groups:
+            compat.foreach_copy([outside[position] for position in positions], tensors)
+        for position, tensor in self._odd.items():
+            copy(outside[position], tensor)
+
+    def clone_into(self, outside: list[Tensor]) -> None:
+        for positions, tensors in self._groups:
+            # Multiplying by one is exact, and the only way to allocate them all in one call.
+            for position, clone in zip(positions, compat.foreach_mul(tensors, 1), strict=True):
+                outside[position] = clone
+        for position, tensor in self._odd.items():
+            if tensor.is_contiguous() and not misalignment(tensor):
+                outside[position] = tensor.clone()
+            else:
+                outside[position] = like(tensor)
+                copy(outside[position], tensor)

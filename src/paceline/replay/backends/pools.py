@@ -1,0 +1,189 @@
+"""The GPU memory of graphs.
+
+Graphs own no memory; they only run in a pool. All whose results are copied out at once share one
+*scratch* pool. A call that keeps activations *leases* a pool until its backward pass, and any graph
+may use that pool afterwards. So graphs need about as much memory as the calls alive at one time.
+"""
+
+import gc
+import time
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from paceline.replay import compat
+
+_MIB = 1 << 20
+_LARGE = 256 * _MIB
+_SPARE = 512 * _MIB  # what graphs may hold beyond plain Python's need, with a share of their size
+_SHARE = 0.2
+_FULLEST = 0.9  # the rest of the card is left for what the script allocates between regions
+_CALM_CALLS = 16
+_RECAPTURE_SECONDS, _RECAPTURE_SHARE = 15.0, 0.03
+
+
+class Lease:
+    """While this lives, no graph runs in its pool."""
+
+    def __init__(self, pool: "Pool") -> None:
+        self.pool = pool
+        pool.lease = weakref.ref(self)
+
+
+class Pool:
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.handle = torch.cuda.graph_pool_handle()
+        self.lease: weakref.ref[Lease] | None = None
+        self.reserved = 0
+        self.needed = 0  # the most that one call has kept here
+        self.anchor: Any = None  # torch cannot reuse a pool whose graphs have all gone
+        self.programs: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
+        self.programs = weakref.WeakKeyDictionary()
+
+    def is_idle(self) -> bool:
+        return self.lease is None or self.lease() is None
+
+
+class Stream:
+    """The pools of one stream. Its order alone keeps graphs that share memory apart."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.scratch = Pool(device)
+        self.leasable: list[Pool] = []
+
+    def find(self, owner: Any, key: Hashable, leases: bool) -> tuple[Pool, Any] | None:
+        for pool in self.leasable if leases else [self.scratch]:
+            if pool.is_idle() and (program := pool.programs.get(owner, {}).get(key)) is not None:
+                return pool, program
+        return None
+
+    def spare(self, needed: int) -> Pool | None:
+        """A pool for a call that keeps `needed` bytes, unless one more would waste too much."""
+        idle = [pool for pool in self.leasable if pool.is_idle()]
+        if idle:
+            return min(idle, key=lambda pool: abs(pool.needed - needed))
+        total = sum(pool.needed for pool in self.leasable)
+        if sum(pool.reserved for pool in self.leasable) - total > _SPARE + _SHARE * total:
+            return None
+        self.leasable.append(Pool(self.device))
+        return self.leasable[-1]
+
+
+_streams: dict[tuple[int, int], Stream] = {}
+_warming: dict[int, int] = {}  # by owner: when it last ran a large call as written
+_calls = 0
+_started = time.perf_counter()
+_recapture_seconds = 0.0
+_observing = False
+capturing = False
+script_has_graphs = False
+
+
+def of(device: int) -> Stream:
+    global _observing
+    if not _observing:
+        _observing = True
+        compat.on_out_of_memory(_on_out_of_memory)
+    key = (device, compat.current_stream(device))
+    if key not in _streams:
+        _streams[key] = Stream(device)
+    return _streams[key]
+
+
+def _pools() -> Iterator[Pool]:
+    for stream in _streams.values():
+        yield from (stream.scratch, *stream.leasable)
+
+
+def _on_out_of_memory(*details: Any) -> None:
+    """Too late for that allocation, but a script that tries again finds the memory free."""
+    if not capturing:
+        release(empty_cache=False)
+
+
+def count_call() -> None:
+    global _calls
+    _calls += 1
+
+
+def release(everything: bool = True, empty_cache: bool = True) -> bool:
+    """Free the idle pools, or only those without graphs. Their tapes can be captured again."""
+
+    def goes(pool: Pool) -> bool:
+        return pool.anchor is not None and pool.is_idle() and (everything or not pool.programs)
+
+    if not any(map(goes, _pools())):
+        return False
+    for stream in _streams.values():
+        stream.leasable = [pool for pool in stream.leasable if not goes(pool)]
+        if goes(stream.scratch):
+            stream.scratch = Pool(stream.device)
+    if empty_cache:
+        torch.cuda.empty_cache()
+    return True
+
+
+def forget(owner: Any) -> None:
+    """Free the graphs of one tape, and the pools that only they used."""
+    for pool in _pools():
+        pool.programs.pop(owner, None)
+    release(everything=False)
+
+
+def discard(pool: Pool) -> None:
+    for stream in _streams.values():
+        stream.leasable = [other for other in stream.leasable if other is not pool]
+        if stream.scratch is pool:
+            stream.scratch = Pool(stream.device)
+
+
+def make_room(expected: int, warming: object | None) -> None:
+    """Before a call runs as written and needs about `expected` bytes outside the pools."""
+    global _recapture_seconds
+    if expected < _LARGE:
+        return
+    if warming is not None:
+        _warming[id(warming)] = _calls
+    idle = [pool for pool in _pools() if pool.is_idle() and pool.reserved]
+    if not idle:
+        return
+    cost = sum(p.seconds for pool in idle for ps in pool.programs.values() for p in ps.values())
+    allowed = _RECAPTURE_SECONDS + _RECAPTURE_SHARE * (time.perf_counter() - _started)
+    wasteful = expected > _SPARE + _SHARE * sum(pool.reserved for pool in idle)
+    if (wasteful and _recapture_seconds + cost < allowed) or not has_room(idle[0].device, expected):
+        _recapture_seconds += cost
+        release()
+
+
+def is_calm(needed: int, owner: object) -> bool:
+    """A large capture waits while another large region warms up, which would only undo it."""
+    for identity in [i for i, when in _warming.items() if _calls - when > _CALM_CALLS]:
+        del _warming[identity]
+    return needed < _LARGE or not _warming.keys() - {id(owner)}
+
+
+def has_room(device: int, extra: int = 0) -> bool:
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    usable = min(free + torch.cuda.memory_reserved(device), allowed)
+    held = sum(pool.reserved for pool in _pools() if pool.device == device)
+    return bool(held + torch.cuda.memory_allocated(device) + extra <= _FULLEST * usable)
+
+
+def drop_cache(device: int) -> None:
+    """Return the memory that calls run as written left cached, before a pool takes as much."""
+    held = sum(pool.reserved for pool in _pools() if pool.device == device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - held
+    if cached > _LARGE // 4:
+        torch.cuda.empty_cache()
+
+
+def look_for_script_graphs() -> None:
+    """Graphs that exist before Paceline starts are the script's."""
+    global script_has_graphs
+    if torch.cuda.is_initialized() and not _streams:
+        script_has_graphs |= any(type(obj) is torch.cuda.CUDAGraph for obj in gc.get_objects())

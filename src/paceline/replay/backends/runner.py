@@ -1,0 +1,142 @@
+"""Run one tape, call after call, on the best backend that is open to each call."""
+
+import itertools
+import threading
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.backends import capture, loop, pools
+from paceline.replay.refusal import Refusal, first_line
+from paceline.replay.tape import Tape
+
+# A call that keeps less than this has it copied out, and so needs no pool of its own.
+_COPIED_BYTES, _COPIED_TENSORS = 8 << 20, 32
+_MOST_PROGRAMS = 64
+_MOST_HOST_KINDS = 4
+NO_ROOM = "does not fit in GPU memory as a CUDA graph"
+
+_lock = threading.RLock()  # backward passes run on autograd's threads
+setup_seconds = 0.0
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The tensors that a call keeps for its backward pass."""
+
+    values: list[Tensor]
+    resident: list[bool] | None = None  # which stay at one address; None if no graph made them
+    lease: pools.Lease | None = None
+
+
+class Ran(NamedTuple):
+    outputs: list[Any]
+    kept: Kept
+    in_graph: bool
+    is_steady: bool  # whether later calls will take as long
+
+
+class Runner:
+    """The last `kept` of the tape's outputs are only for a backward pass."""
+
+    def __init__(self, tape: Tape, kept: int = 0, owner: object = None) -> None:
+        self.tape = tape
+        self._results = len(tape.outputs) - kept
+        self._owner = owner
+        self._on_host: set[Any] = set()
+        self._has_failed = False
+        given = tape.storages(tape.inputs)
+        values = [tape.tensor(slot) for slot in tape.outputs[self._results :]]
+        own = [value for value in values if value.storage not in given]
+        self._kept_bytes = sum({value.storage: value.nbytes for value in own}.values())
+        self._leases = self._kept_bytes > _COPIED_BYTES or len(own) > _COPIED_TENSORS
+        self.peak_bytes = tape.peak_bytes() if tape.gpu else 0
+
+    def run(self, inputs: Sequence[Any], resident: Sequence[bool] | None) -> Ran:
+        """`resident` marks the inputs that will be at the same address next time.
+
+        A `Refusal` means that nothing has run.
+        """
+        with compat.as_recorded(), compat.below_autograd():
+            if self.tape.gpu is None or self._has_failed or pools.script_has_graphs:
+                return self._loop(inputs, True)
+            if resident is None:
+                return self._loop(inputs, False)
+            with _lock, torch.cuda.device(self.tape.gpu):
+                return self._graph(inputs, resident, pools.of(self.tape.gpu.index))
+
+    def _loop(self, inputs: Sequence[Any], is_steady: bool) -> Ran:
+        outputs = loop.run(self.tape, inputs)
+        return Ran(outputs[: self._results], Kept(outputs[self._results :]), False, is_steady)
+
+    def _graph(self, inputs: Sequence[Any], resident: Sequence[bool], stream: pools.Stream) -> Ran:
+        key = (bytes(resident), *map(Tensor.data_ptr, itertools.compress(inputs, resident)))
+        found = stream.find(self, key, self._leases)
+        is_steady = found is not None
+        if found is None:
+            if self._owner is not None and not pools.is_calm(self.peak_bytes, self._owner):
+                return self._loop(inputs, False)
+            found = self._capture(inputs, resident, key, stream)
+            if found is None:
+                return self._loop(inputs, True)
+        pool, program = found
+        lease = pools.Lease(pool)  # also keeps a scratch pool from being freed under this run
+        outputs = program.run(inputs)
+        kept = Kept(outputs[self._results :], program.resident, lease if self._leases else None)
+        return Ran(outputs[: self._results], kept, True, is_steady)
+
+    def _capture(
+        self, inputs: Sequence[Any], resident: Sequence[bool], key: Hashable, stream: pools.Stream
+    ) -> tuple[pools.Pool, capture.Program] | None:
+        global setup_seconds
+        every = (stream.scratch, *stream.leasable)
+        if sum(len(pool.programs.get(self, ())) for pool in every) >= _MOST_PROGRAMS:
+            return None
+        pools.release(everything=False)
+        while True:
+            pool = stream.spare(self._kept_bytes) if self._leases else stream.scratch
+            if pool is None:
+                return None
+            begun = time.perf_counter()
+            outcome = self._attempt(inputs, resident, pool)
+            setup_seconds += time.perf_counter() - begun
+            if isinstance(outcome, capture.Program):
+                outcome.seconds = time.perf_counter() - begun
+                pool.needed = max(pool.needed, self._kept_bytes)
+                pool.programs.setdefault(self, {})[key] = outcome
+                return pool, outcome
+            pools.discard(pool)
+            del pool
+            if outcome is not None:
+                self._has_failed = True
+                if outcome.reason == NO_ROOM:
+                    pools.release()
+                torch.cuda.empty_cache()
+                raise outcome
+
+    def _attempt(
+        self, inputs: Sequence[Any], resident: Sequence[bool], pool: pools.Pool
+    ) -> capture.Program | Refusal | None:
+        """None asks for another attempt."""
+        pools.drop_cache(pool.device)
+        before = torch.cuda.memory_reserved(pool.device)
+        try:
+            program = capture.capture(
+                self.tape, self._results, inputs, resident, pool, self._leases, self._on_host
+            )
+        except torch.OutOfMemoryError:
+            return Refusal(NO_ROOM)
+        except capture.NotCapturable as error:
+            if len(self._on_host) < _MOST_HOST_KINDS:
+                self._on_host.add(error.func)
+                return None
+            return Refusal(f"could not be captured as a CUDA graph ({error})")
+        except Exception as error:
+            return Refusal(f"could not be captured as a CUDA graph ({first_line(error)})")
+        pool.reserved += max(0, torch.cuda.memory_reserved(pool.device) - before)
+        return program if pools.has_room(pool.device) else Refusal(NO_ROOM)

@@ -1,0 +1,324 @@
+"""Every private torch name that Paceline uses. Checked against PyTorch 2.11 to 2.14."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+_eval_frame = _C._dynamo.eval_frame
+
+Node = Any  # a node of an autograd graph
+Edge = tuple[Node, int]
+
+# Operations
+
+OpOverload = torch._ops.OpOverload
+TensorBase = _C.TensorBase
+foreach_copy = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def direct(op: Any) -> Callable[..., Any]:
+    """The operation without its Python wrapper."""
+    return op._op if isinstance(op, OpOverload) else op  # type: ignore[no-any-return]
+
+
+@functools.cache
+def is_composite(op: Any, device_type: str) -> bool:
+    """Whether `op` is merely other operations. Modes see those only in inference mode."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return bool(
+        _C._dispatch_has_kernel(op.name())
+        and has("CompositeImplicitAutograd")
+        and not has("CUDA" if device_type == "cuda" else "CPU")
+        and not has("CompositeExplicitAutograd")
+    )
+
+
+def decompose(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether sizes, strides and bytes on a CPU or CUDA device say all about a tensor."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout is torch.strided
+        and _C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not tensor._is_zerotensor()
+    )
+
+
+def storage_id(tensor: Tensor) -> int:
+    return _C._storage_address(tensor)  # type: ignore[no-any-return]
+
+
+def reserve_storage_id(tensor: Tensor) -> object:
+    """While the result lives no other storage gets this id, though the memory may be freed."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A C++ check of type, dtype, device, sizes, strides and `requires_grad`."""
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check  # type: ignore[no-any-return]
+
+
+# Modes
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else the first operation imports Dynamo
+
+
+push_mode = _C._push_on_torch_dispatch_stack
+set_grad_enabled = _C._set_grad_enabled
+push_function_mode = _C._push_on_torch_function_stack
+compiler_callback = _eval_frame.get_eval_frame_callback
+set_compiler_callback = _eval_frame.set_eval_frame
+
+
+def remove_mode(mode: DispatchMode) -> bool:
+    depth = _C._len_torch_dispatch_stack()
+    is_on = depth > 0 and _C._get_dispatch_stack_at(depth - 1) is mode
+    if is_on:
+        _C._pop_torch_dispatch_stack(None)
+    return bool(is_on)
+
+
+@contextlib.contextmanager
+def lazy_signs() -> Iterator[None]:
+    """Honour conjugate and negative bits, which torch ignores inside a dispatch mode."""
+    keys, exclude = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+        yield
+
+
+@contextlib.contextmanager
+def as_recorded() -> Iterator[None]:
+    """Run operations as a tape holds them: autocast and default devices are already applied."""
+    grad = torch.is_grad_enabled()
+    try:
+        with _C._DisableAutocast(), _C.DisableTorchFunction():
+            yield
+    finally:
+        set_grad_enabled(grad)
+
+
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+no_function_modes = _C.DisableTorchFunction
+
+_SETTINGS = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    torch.is_autocast_cache_enabled,
+    *(
+        functools.partial(getter, device)
+        for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+        for device in ("cpu", "cuda")
+    ),
+    *(
+        functools.partial(_C._get_fp32_precision_getter, backend, op)
+        for backend in ("cuda", "mkldnn")
+        for op in ("matmul", "conv", "rnn")
+    ),
+    *(
+        getattr(_C, name)
+        for name in (
+            "_get_blas_preferred_backend",
+            "_get_cublas_allow_bf16_reduced_precision_reduction",
+            "_get_cublas_allow_fp16_accumulation",
+            "_get_cublas_allow_fp16_reduced_precision_reduction",
+            "_get_cudnn_benchmark",
+            "_get_cudnn_depthwise_kernel",
+            "_get_cudnn_deterministic",
+            "_get_cudnn_enabled",
+            "_get_cudnn_sdp_enabled",
+            "_get_deterministic_algorithms",
+            "_get_deterministic_algorithms_warn_only",
+            "_get_deterministic_fill_uninitialized_memory",
+            "_get_flash_sdp_enabled",
+            "_get_linalg_preferred_backend",
+            "_get_math_sdp_allow_fp16_bf16_reduction",
+            "_get_math_sdp_enabled",
+            "_get_mem_efficient_sdp_enabled",
+            "_get_mkldnn_enabled",
+        )
+        if hasattr(_C, name)
+    ),
+)
+
+
+def settings() -> tuple[Any, ...]:
+    """Every torch setting that chooses operations or kernels."""
+    values = [get() for get in _SETTINGS]
+    values += _C._get_sdp_priority_order()
+    values += [getattr(mode, "device", None) for mode in _function_modes()]
+    if torch.cuda.is_initialized():
+        device = _C._cuda_getDevice()
+        values += (device, current_stream(device))
+    return tuple(values)
+
+
+def _function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def interference() -> str | None:
+    """What else is watching or transforming operations just now, if anything."""
+    if _C._len_torch_dispatch_stack() or not all(map(is_default_device, _function_modes())):
+        return "a torch dispatch or function mode"
+    if _C._get_tracing_state() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+        return "a tracer"
+    if _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "torch.func or forward-mode differentiation"
+    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "saved-tensor hooks (activation checkpointing or offloading)"
+    if torch.is_anomaly_enabled():
+        return "anomaly detection"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "the script's own CUDA graph capture"
+    return None
+
+
+def is_default_device(mode: object) -> bool:
+    return type(mode) is DeviceContext
+
+
+def autocast_is_caching() -> bool:
+    return bool(_C._is_any_autocast_enabled()) and torch.is_autocast_cache_enabled()
+
+
+def hide_from_compiler(function: Any) -> None:
+    """Keep Dynamo from compiling this function's frame, but not those that it calls."""
+    actions = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+# Modules
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+# Autograd
+
+TENSOR_HOOKS = "_backward_hooks"
+ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
+AccumulateGrad = _C._functions.AccumulateGrad
+PythonNode = _C._FunctionBase
+PYTHON_NODE_NAME = "torch._C._FunctionBase"
+Engine = _C._ImperativeEngine
+current_node = _C._current_autograd_node
+graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
+next_sequence_nr = _C._autograd._get_sequence_nr
+backward_pass_id = _C._current_graph_task_id  # -1 outside a backward pass
+
+
+def sequence_nr(node: Node) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def will_execute(node: Node) -> bool:
+    """Whether the running backward pass wants a gradient for `node`."""
+    try:
+        return _C._will_engine_execute_node(node)  # type: ignore[no-any-return]
+    except RuntimeError:  # raised for the leaves whose gradients `autograd.grad` returns
+        return True
+
+
+def gradient_like(edge: Edge) -> tuple[list[int], torch.dtype, torch.device]:
+    metadata = edge[0]._input_metadata[edge[1]]
+    return metadata.shape, metadata.dtype, metadata.device
+
+
+@functools.cache
+def saves_tensors(node_type: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(node_type))
+
+
+def gradients(
+    roots: Sequence[Edge], grads: Sequence[Tensor], leaves: Sequence[Edge], create_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """`autograd.grad` between edges, on this thread, keeping the graph."""
+    edge = torch.autograd.graph.GradientEdge
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-any-return]
+            tuple(edge(*root) for root in roots),
+            tuple(grads),
+            True,
+            create_graph,
+            tuple(edge(*leaf) for leaf in leaves),
+            True,
+            accumulate_grad=False,
+        )
+
+
+# CUDA
+
+
+def current_stream(device: int) -> int:
+    return _C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """The same memory, without keeping it allocated."""
+    storage = tensor.untyped_storage()
+    alias = _C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return over(alias, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def over(
+    storage: Any, dtype: torch.dtype, offset: int, shape: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return empty.set_(storage, offset, shape, stride)
+
+
+def clear_cublas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()
+
+
+def pool_is_unallocated(device: int, pool: Any) -> bool:
+    return _C._cuda_checkPoolLiveAllocations(device, pool, set())  # type: ignore[no-any-return]
+
+
+def abandon_pool(device: int, pool: Any) -> None:
+    """Stop allocating from `pool` after a capture that could not be ended."""
+    with contextlib.suppress(RuntimeError):
+        _C._cuda_endAllocateToPool(device, pool)
+        _C._cuda_releasePool(device, pool)
+
+
+def on_out_of_memory(observer: Callable[..., None]) -> None:
+    _C._cuda_attach_out_of_memory_observer(observer)

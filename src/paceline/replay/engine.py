@@ -1,0 +1,203 @@
+"""Decide which calls are regions, and hand those to their `Region`."""
+
+import contextlib
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline.replay import casts, compat, ledger, recording, skipping
+from paceline.replay.backends import pools
+from paceline.replay.refusal import Refusal, Where, blame, is_users
+from paceline.replay.region import Region
+
+# A region that gains nothing for this many calls is not even looked at for a while.
+_PATIENCE = {False: 64, True: 16}  # by whether it is nested
+_FIRST_NAP, _LONGEST_NAP = 64, 4096
+_IDLE_CALLS = 4096  # after which a region is forgotten, so that a deleted model can be freed
+
+
+@dataclass
+class _Slot:
+    region: Region
+    alive: weakref.ref[Any]
+    weights: list[torch.Tensor] | None = None
+    watch: casts.Watch = field(default_factory=casts.Watch)
+    last_call: int = 0
+    fruitless: int = 0
+    children_gain: bool = False
+    asleep: int = 0
+    nap: int = _FIRST_NAP
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.mode = "off"
+        self.takes_all = False  # or else only what is marked
+        self.quiet = False  # a region is running, and the calls inside it belong to it
+        self.tracing = False
+        self.marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.thread = threading.get_ident()
+        self.nested = False  # inside a region that was refused
+        self.progress = 0
+        self._calls = 0
+        self._slots: dict[int, _Slot] = {}
+
+    def forget(self) -> None:
+        self._slots.clear()
+        casts.reset()
+        pools.release()
+
+    def call(
+        self, kind: str, root: Any, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Run `function(*args, **kwargs)`. Unless it is a function, `root` is `args[0]`."""
+        if self.mode == "off" or not self._is_region(kind, root):
+            return function(*args, **kwargs)
+        caller = _Caller(self, root, function, args, kwargs)
+        if threading.get_ident() != self.thread:
+            if compat.backward_pass_id() == -1:
+                name, where = _describe(kind, root)
+                entry = ledger.entry(name, kind, False, *(where or (None, None)))
+                entry.calls += 1
+                entry.reason = "is called from another thread than the one that enabled Paceline"
+            return function(*args, **kwargs)
+        slot = self._slots.get(id(root)) or self._open(kind, root)
+        if slot is None:
+            return function(*args, **kwargs)
+        if not self.nested:
+            self._calls += 1
+            pools.count_call()
+        region = slot.region
+        region.entry.calls += 1
+        slot.last_call = self._calls
+        if kind == "optimizer" and compat.autocast_is_caching():
+            casts.note_step()
+        if slot.asleep:
+            slot.asleep -= 1
+            return caller.as_written(slot.children_gain)
+        own, others = region.progress, self.progress
+        refusal, try_children = self._refusal(kind, root, slot)
+        if refusal is not None:
+            result = region.refuse(caller, refusal, try_children)
+        else:
+            result = region.call(caller, args if kind == "function" else args[1:], kwargs)
+        self._account(slot, region.progress != own, self.progress != others)
+        return result
+
+    @contextlib.contextmanager
+    def hushed(self) -> Iterator[None]:
+        """No call inside is a region."""
+        is_owner = threading.get_ident() == self.thread
+        self.quiet |= is_owner
+        try:
+            yield
+        finally:
+            self.quiet &= not is_owner
+
+    def enter_traced(self, root: Any) -> None:
+        """A would-be region is called inside the one that is being recorded."""
+        if threading.get_ident() == self.thread and skipping.names_object(root):
+            recording.interrupt(Refusal(f"calls {type(root).__name__}, which is skipped"))
+
+    def _is_region(self, kind: str, root: Any) -> bool:
+        if kind == "module" and compat.is_replica(root):
+            return False
+        marked = id(root) in self.marked or id(type(root)) in self.marked
+        return self.takes_all or self.nested or marked or kind == "function"
+
+    def _open(self, kind: str, root: Any) -> _Slot | None:
+        for identity, old in list(self._slots.items()) if not self.nested else ():
+            if self._calls - old.last_call > _IDLE_CALLS:
+                del self._slots[identity]
+        identity, slots = id(root), self._slots
+        try:
+            alive = weakref.ref(root, lambda _: slots.pop(identity, None))
+        except TypeError:
+            return None
+        name, where = _describe(kind, root)
+        entry = ledger.entry(name, kind, self.nested, *(where or (None, None)))
+        home = where or blame(sys._getframe())
+        slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
+        return slots[identity]
+
+    def _refusal(self, kind: str, root: Any, slot: _Slot) -> tuple[Refusal | None, bool]:
+        """What rules out a replay of this call whatever it does, and if its children may be."""
+        if skipping.names_object(root) or skipping.in_skipped_function():
+            return Refusal("is skipped"), False
+        if kind == "module":
+            if compat.is_compiled(root):
+                return Refusal("is under torch.compile, which Paceline leaves alone"), False
+            if isinstance(root, torch.nn.DataParallel | DistributedDataParallel):
+                return Refusal("only wraps a module, which is tried in its place"), True
+        if compat.backward_pass_id() != -1:
+            return Refusal("is called during a backward pass"), False
+        if (other := compat.interference()) is not None:
+            return Refusal(f"runs under {other}"), False
+        if kind != "optimizer" and compat.autocast_is_caching():
+            if kind == "module" and (slot.weights is None or self._calls % 256 == 0):
+                slot.weights = list(torch.nn.Module.parameters(root))
+            return slot.watch.refusal(slot.weights), kind == "function"
+        return None, False
+
+    def _account(self, slot: _Slot, gained: bool, children_gained: bool) -> None:
+        self.progress += gained
+        if gained or self.mode != "auto":
+            slot.fruitless, slot.nap = 0, _FIRST_NAP
+            return
+        slot.children_gain = children_gained or (slot.children_gain and slot.fruitless > 0)
+        slot.fruitless += 1
+        if slot.fruitless >= _PATIENCE[self.nested]:
+            slot.fruitless, slot.asleep = 0, slot.nap
+            slot.nap = min(2 * slot.nap, _LONGEST_NAP)
+
+
+@dataclass(slots=True)
+class _Caller:
+    engine: Engine
+    root: Any
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def as_written(self, try_children: bool) -> Any:
+        engine = self.engine
+        nested = engine.nested
+        engine.nested, engine.quiet = True, not try_children
+        try:
+            return self.function(*self.args, **self.kwargs)
+        finally:
+            engine.nested, engine.quiet = nested, False
+
+    def traced(self) -> Any:
+        self.engine.tracing = True
+        try:
+            return self.as_written(False)
+        finally:
+            self.engine.tracing = False
+
+
+def _describe(kind: str, root: Any) -> tuple[str, Where | None]:
+    if kind == "function":
+        name, code = getattr(root, "__qualname__", type(root).__name__), root
+    else:
+        name = type(root).__name__
+        method = "call" if hasattr(type(root), "call") else "forward"
+        code = getattr(type(root), "step" if kind == "optimizer" else method, None)
+    return name, _definition(code)
+
+
+def _definition(function: Any) -> Where | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return None
+    return code.co_filename, code.co_firstlineno
+
+
+ENGINE = Engine()

@@ -1,0 +1,185 @@
+"""Check that everything a recorded call read is as it was, and gather the tape's inputs.
+
+A large model makes tens of thousands of reads, so they are checked in bulk by C loops over
+prepared lists. Python looks at single guards only after one has failed.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from paceline.replay import compat, kinds, places
+from paceline.replay.refusal import Refusal, Where
+from paceline.replay.signature import Arguments, argument_token, misalignment
+from paceline.replay.tape import Tape
+from paceline.replay.trace.inputs import address_token
+from paceline.replay.trace.state import Read, State
+
+
+@dataclass
+class Miss:
+    """How the present differs from a recording."""
+
+    changing: set[Hashable] = field(default_factory=set)  # what a new tape could take as inputs
+    other: Refusal | None = None
+
+    def note(self, what: str, where: Where | None = None) -> None:
+        self.other = self.other or Refusal(f"reads {what}, which keeps changing", where)
+
+
+def name_of(place: places.Place) -> str:
+    key = place.args[1] if len(place.args) > 1 else None
+    if key == "cell_contents":
+        return "a variable of an enclosing function"
+    return f"`{key}`" if isinstance(key, str) else f"a {type(place.args[0]).__name__}"
+
+
+class _Reads:
+    def __init__(self, reads: list[Read], by_value: bool) -> None:
+        self._reads = sorted(reads, key=lambda read: id(read.place.get))
+        self._batch = places.Batch([read.place for read in self._reads])
+        self._values = [read.value for read in self._reads]
+        self._by_value = by_value
+
+    def differences(self) -> list[tuple[Read, Any]]:
+        now = self._batch.values()
+        if now == self._values if self._by_value else all(map(operator.is_, now, self._values)):
+            return []
+        differs = operator.ne if self._by_value else operator.is_not
+        found = []
+        for index in itertools.compress(itertools.count(), map(differs, now, self._values)):
+            if not self._by_value and kinds.same(now[index], self._values[index]):
+                self._values[index] = now[index]
+            else:
+                found.append((self._reads[index], now[index]))
+        return found
+
+
+class Guards:
+    def __init__(self, state: State, arguments: Arguments, tape: Tape) -> None:
+        reads, items = list(state.reads.values()), state.inputs.items
+        self._sources = sources = state.inputs.sources
+        self._reads = [
+            _Reads([read for read in reads if (read.place.get in places.BY_VALUE) == flag], flag)
+            for flag in (False, True)
+        ]
+        self._objects = list(arguments.objects)  # alive, so that their ids stay theirs
+        self._floats = {i: x for i, x in enumerate(arguments.floats) if i not in sources.floats}
+        self._template = [sources.known.get(position) for position in range(len(items))]
+        self._fetch = places.Batch([fetched.place for fetched in sources.fetched])
+        self._classes = [fetched.cls for fetched in sources.fetched]
+
+        self._known = list(sources.known.values())
+        self._known_ids = frozenset(map(id, self._known))
+        self._known_hold = compat.metadata_check(self._known)
+        self._fixed = [sources.known[position] for position in sources.fixed]
+        self._addresses = list(map(Tensor.data_ptr, self._fixed))
+        self._storages = [tensor.untyped_storage() for tensor in self._fixed]  # keeps them unique
+
+        fixed = set(sources.fixed)
+        self.resident = [position in fixed for position in range(len(items))]
+        tensors = [position for position, item in enumerate(items) if isinstance(item, Tensor)]
+        self.loose = [position for position in tensors if position not in fixed]
+        self._passing = [position for position in self.loose if position not in sources.known]
+        self._moving = [position for position in self.loose if position >= sources.arguments]
+        moving = [items[position] for position in self._moving]
+        self._moving_hold = compat.metadata_check(moving)
+        self._moving_form = _forms(moving)
+
+        written = set(tape.written)
+        self._writes = bool(written)
+        self._loose_written = [position in written for position in self.loose]
+        self._fixed_storages = frozenset(map(compat.storage_id, self._fixed))
+        self._written_storages = frozenset(compat.storage_id(items[p]) for p in written & fixed)
+        if not self._are_separate(items):
+            raise Refusal("changes a tensor that shares memory with another that it is given")
+
+    def bind(self, arguments: Arguments) -> list[Any] | Miss:
+        """The tape's inputs for this call, if every guard holds."""
+        miss = Miss()
+        try:
+            inputs = self._bind(arguments, miss)
+        except Exception:  # a place is gone: a list got shorter, or a variable was deleted
+            miss.note("a container")
+            return miss
+        return miss if miss.other or miss.changing else inputs
+
+    def _bind(self, arguments: Arguments, miss: Miss) -> list[Any]:
+        for index, number in self._floats.items():
+            if not kinds.same(number, arguments.floats[index]):
+                miss.changing.add(argument_token(index))
+        for reads in self._reads:
+            for read, value in reads.differences():
+                if any(is_a(value) and is_a(read.value) for is_a in _CAN_BE_INPUTS):
+                    miss.changing.add(read.place.token())
+                else:
+                    miss.note(name_of(read.place), read.where)
+        if miss.other or miss.changing:
+            return []
+        addresses = list(map(Tensor.data_ptr, self._fixed))
+        if not self._known_hold(*self._known):
+            miss.note("a tensor's shape, type or `requires_grad`")
+        elif addresses != self._addresses:
+            moved = map(operator.ne, addresses, self._addresses)
+            miss.changing.update(map(address_token, itertools.compress(self._fixed, moved)))
+        inputs = self._gather(arguments, miss)
+        if not miss.other:
+            self._check_loose(inputs, miss)
+        return inputs
+
+    def _gather(self, arguments: Arguments, miss: Miss) -> list[Any]:
+        sources = self._sources
+        inputs: list[Any] = self._template.copy()
+        inputs[: sources.arguments] = arguments.tensors
+        for index, position in sources.floats.items():
+            inputs[position] = arguments.floats[index]
+        for fetched, value in zip(sources.fetched, self._fetch.values(), strict=True):
+            inputs[fetched.position] = value
+            if type(value) is not fetched.cls:
+                miss.note(name_of(fetched.place), fetched.where)
+        return inputs
+
+    def _check_loose(self, inputs: list[Any], miss: Miss) -> None:
+        sources = self._sources
+        moving = [inputs[position] for position in self._moving]
+        if not self._moving_hold(*moving) or _forms(moving) != self._moving_form:
+            miss.note("a stored tensor's shape or type")
+        passing = {id(inputs[position]) for position in self._passing}
+        if (
+            len(passing) < len(self._passing)
+            or not passing.isdisjoint(self._known_ids)
+            or any(twin.place.value() is not inputs[twin.position] for twin in sources.twins)
+            or any(inputs[position] is not tensor for position, tensor in sources.identical)
+            or not self._are_separate(inputs)
+        ):
+            miss.note("which tensors are one and the same")
+        for position, name in sources.absent:
+            if name in vars(inputs[position]):
+                miss.note(f"a tensor's `{name}`")
+
+    def _are_separate(self, inputs: Sequence[Any]) -> bool:
+        """A graph works on copies of loose inputs, which must not hide a write to shared memory."""
+        if not self._writes:
+            return True
+        storages = [compat.storage_id(inputs[position]) for position in self.loose]
+        if not self._written_storages.isdisjoint(storages):
+            return False
+        written = list(itertools.compress(storages, self._loose_written))
+        if not written:
+            return True
+        others = itertools.compress(storages, map(operator.not_, self._loose_written))
+        distinct = set(written)
+        return len(distinct) == len(written) and distinct.isdisjoint(
+            itertools.chain(others, self._fixed_storages)
+        )
+
+
+_CAN_BE_INPUTS: tuple[Callable[[Any], bool], ...] = (kinds.is_float, kinds.is_tensor)
+
+
+def _forms(tensors: list[Tensor]) -> list[Any]:
+    return [*map(misalignment, tensors), *map(operator.attrgetter("is_leaf"), tensors)]

@@ -1,0 +1,89 @@
+"""Classify Python objects without running any of their own code."""
+
+import collections
+import functools
+import gc
+import sys
+import types
+from typing import Any
+
+import torch
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
+
+# Immutable, with nothing inside: an equal value serves as well as the same object.
+ATOMS = frozenset(
+    {
+        *(type(None), bool, int, float, complex, str, bytes, range, type(...)),
+        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+    }
+)
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+CONTAINERS = frozenset({*MAPPINGS, list, set})
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_mutable_class(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE
+
+
+@functools.lru_cache(maxsize=4096)
+def native_base(cls: type) -> type:
+    """The class written in C that gives instances of `cls` their layout."""
+    while (
+        is_mutable_class(cls)
+        and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+        and type(cls).__name__ != "pybind11_type"
+    ):
+        cls = cls.__base__ or object
+    return cls
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    """The dictionary behind `vars(cls)`, for reading only."""
+    return proxied(vars(cls))  # type: ignore[no-any-return]
+
+
+def proxied(proxy: Any) -> Any:
+    return gc.get_referents(proxy)[0]
+
+
+def instance_dict(obj: Any) -> dict[str, Any] | None:
+    try:
+        return native_base(type(obj)).__getattribute__(obj, "__dict__")  # type: ignore[call-arg,no-any-return]
+    except AttributeError:
+        return None
+
+
+def is_tensor(obj: Any) -> bool:
+    return issubclass(type(obj), torch.Tensor)
+
+
+def is_numpy(obj: Any, name: str) -> bool:
+    cls = getattr(sys.modules.get("numpy"), name, None)
+    return cls is not None and issubclass(type(obj), cls)
+
+
+def is_float(obj: Any) -> bool:
+    return type(obj) is float or (issubclass(type(obj), float) and is_numpy(obj, "float64"))
+
+
+def is_atom(obj: Any) -> bool:
+    return type(obj) in ATOMS or (is_numpy(obj, "number") or is_numpy(obj, "bool_"))
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether code that was given `first` would do just the same with `second`."""
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(same, first, second))
+    if is_float(first):
+        return first.hex() == second.hex()  # type: ignore[no-any-return]
+    if type(first) is types.MethodType:
+        return first.__self__ is second.__self__ and first.__func__ is second.__func__
+    is_enum = type(type(first)).__name__ == "pybind11_type" and hasattr(type(first), "__members__")
+    return (is_atom(first) or is_enum) and bool(first == second)

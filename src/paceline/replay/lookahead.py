@@ -1,0 +1,104 @@
+"""Before a replay, work out the numbers that the region's Python branched on or baked in.
+
+They may come from changing floats, or from small tensors of state such as a buffer. A number that
+depends on the call's data is only known after the work is done, so that is a refusal.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat, kinds, ops
+from paceline.replay.backends import loop
+from paceline.replay.recorder import Expectation, Recorder
+from paceline.replay.refusal import Refusal
+from paceline.replay.tape import Tape, sliced
+
+_LARGEST_STATE = 4096  # elements in a tensor that is read ahead
+
+
+class Lookahead:
+    def __init__(self, tape: Tape, expectations: list[Expectation]) -> None:
+        self._expectations = expectations
+        self._slice = sliced(tape, [expectation.slot for expectation in expectations])
+        positions = {slot: position for position, slot in enumerate(tape.inputs)}
+        self._positions = [positions[slot] for slot in self._slice.inputs]
+        written = [self._slice.inputs[position] for position in self._slice.written]
+        if len(self._slice.storages(written)) < len(written):  # cloning them would part them
+            raise Refusal(ops.READS_VALUE, expectations[0].where)
+        self._passed: tuple[list[Any], list[Tensor]] | None = None
+
+    def failure(self, inputs: Sequence[Any]) -> Expectation | None:
+        items = [inputs[position] for position in self._positions]
+        with compat.as_recorded(), compat.below_autograd():
+            snapshot = None if self._slice.written else _snapshot(items)
+            if snapshot and self._passed and _unchanged(snapshot, self._passed):
+                return None
+            for position in self._slice.written:
+                items[position] = items[position].clone()
+            found = loop.run(self._slice, items)
+        for expectation, number in zip(self._expectations, found, strict=True):
+            if not kinds.same(expectation.value, number):
+                return expectation
+        self._passed = snapshot
+        return None
+
+
+def _snapshot(items: list[Any]) -> tuple[list[Any], list[Tensor]]:
+    """Contents, not versions: a write through `.data` changes no version."""
+    groups: dict[Any, list[Tensor]] = {}
+    for item in items:
+        if isinstance(item, Tensor):
+            flat = item if item.dim() == 1 else item.reshape(-1)
+            groups.setdefault((item.dtype, item.device), []).append(flat)
+    numbers = [item for item in items if not isinstance(item, Tensor)]
+    return numbers, [torch.cat(group).view(torch.uint8) for group in groups.values()]
+
+
+def _unchanged(now: tuple[list[Any], list[Tensor]], then: tuple[list[Any], list[Tensor]]) -> bool:
+    return all(map(kinds.same, now[0], then[0])) and all(map(torch.equal, now[1], then[1]))
+
+
+def plan(tape: Tape, recorder: Recorder, arguments: int, stored: list[int]) -> list[Lookahead]:
+    """The checks for a tape whose first `arguments` inputs are the call's data."""
+    origin = _data_reads(tape, arguments)
+    pinned = {expectation.slot: expectation for expectation in recorder.expectations}
+    fed = [slot for op in tape.ops if isinstance(op.func, compat.OpOverload) for slot in op.reads]
+    for slot in (*pinned, *stored, *fed):
+        if slot in origin:
+            raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[slot]))
+    # Apart, so that a float that changes at every call does not cost a wait for the GPU.
+    from_tensors = _descendants(tape, set(recorder.read_at))
+    groups = [[e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)]
+    return [Lookahead(tape, group) for group in groups if group]
+
+
+def _data_reads(tape: Tape, arguments: int) -> dict[int, int]:
+    """For each number that cannot be known ahead, the slot of the read that it came from."""
+    unknown = tape.storages(tape.inputs[:arguments])
+    origin: dict[int, int] = {}
+
+    def is_unknown(slot: int) -> bool:
+        value = tape.values[slot]
+        if value is None:
+            return slot in origin
+        return value.storage in unknown or math.prod(value.shape) > _LARGEST_STATE
+
+    for op in tape.ops:
+        if op.is_random or any(map(is_unknown, op.reads)):
+            outs = [slot for slot in op.outs if slot is not None]
+            unknown |= tape.storages((*outs, *op.writes))
+            for slot in outs:
+                if tape.values[slot] is None:
+                    origin[slot] = next((origin[r] for r in op.reads if r in origin), slot)
+    return origin
+
+
+def _descendants(tape: Tape, slots: set[int]) -> set[int]:
+    for op in tape.ops:
+        if not slots.isdisjoint(op.reads):
+            slots.update(slot for slot in op.outs if slot is not None)
+    return slots

@@ -1,0 +1,112 @@
+"""What Paceline knows about each ATen operation."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.tape import flatten
+
+READS_VALUE = "reads a tensor's value (.item(), or a tensor in an `if`); move that out of it"
+_DATA_SHAPED = "makes a tensor whose shape depends on data ({})"
+_OTHER_FORMULA = "uses {}, which PyTorch computes by another formula while it is recorded"
+
+# Their shapes depend on data, or they raise on a bad value, with no tag that says so.
+_UNTAGGED = {
+    "_ctc_loss",
+    "_cudnn_ctc_loss",
+    "_use_cudnn_ctc_loss",
+    "_pack_padded_sequence",
+    "_linalg_check_errors",
+    "_nested_tensor_from_mask_left_aligned",
+    "_fused_moving_avg_obs_fq_helper",
+    "linalg_lstsq",
+    "unique_dim_consecutive",
+}
+_CHANGED_BACKWARD = {"prod", "cumprod", "cumprod_"}
+_STORAGE_LEVEL = {"set_", "record_stream", "is_pinned", "is_set_to", "_print", "_cudnn_rnn"}
+# Their schemas do not declare that training updates the running statistics.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_STATISTICS = {
+    "batch_norm_update_stats",
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    name: str
+    refusal: str | None
+    written: tuple[tuple[int, str], ...]  # position and name of each argument that it changes
+    is_view: bool
+    is_random: bool
+    is_read: bool  # returns a Python number that depends on a tensor's contents
+    reshapes: bool  # changes its first argument's sizes or strides
+
+
+@functools.cache
+def facts(op: Any) -> Facts:
+    schema = compat.schema(op)
+    name = schema.name.partition("::")[2]
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (name in _BATCH_NORMS | _STATISTICS and argument.name.startswith("running_"))
+    )
+    return Facts(
+        name=name,
+        refusal=_refusal(op, name),
+        written=written,
+        is_view=op.is_view or name == "_unsafe_view",
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_read=torch.Tag.data_dependent_output in op.tags,
+        reshapes=torch.Tag.inplace_view in op.tags,
+    )
+
+
+def _refusal(op: Any, name: str) -> str | None:
+    if op.namespace != "aten":
+        return f"calls {op.name()}, an operation from outside PyTorch's core"
+    if name in _UNTAGGED:
+        return f"uses {name.lstrip('_')}, which inspects its data on the host"
+    if name in _CHANGED_BACKWARD:
+        return _OTHER_FORMULA.format(name)
+    if name in _STORAGE_LEVEL:
+        return f"uses {name.lstrip('_')}, which works on storage and not on values"
+    return None
+
+
+def other_formula(name: str) -> str:
+    return _OTHER_FORMULA.format(name)
+
+
+def refusal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """Why this use of `op` cannot go on a tape, if it cannot."""
+    known = facts(op)
+    if known.name in ("prod", "cumprod", "cumprod_") and not args[0].requires_grad:
+        return None
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return known.refusal
+    if known.name == "index":
+        masks = (torch.bool, torch.uint8)
+        if not any(index is not None and index.dtype in masks for index in args[1]):
+            return None
+        return _DATA_SHAPED.format("indexing by a mask") + "; use torch.where or masked_fill"
+    if known.name == "repeat_interleave" and kwargs.get("output_size") is not None:
+        return None
+    return _DATA_SHAPED.format(known.name.lstrip("_"))
+
+
+def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this use of `op` changes."""
+    known = facts(op)
+    if not known.written or (known.name in _BATCH_NORMS and not args[5]):
+        return []
+    found = (args[i] if i < len(args) else kwargs.get(name) for i, name in known.written)
+    return [item for item in flatten(found) if isinstance(item, Tensor)]

@@ -1,0 +1,171 @@
+"""Route module calls and optimizer steps through the engine, by patching classes only.
+
+Nothing is ever stored on a module or an optimizer, so copies and pickles of them hold no trace.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CellType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from paceline import tracebacks
+from paceline.replay import casts, compat, skipping
+from paceline.replay.backends import pools
+from paceline.replay.engine import ENGINE
+from paceline.replay.settings import Settings
+
+_undo = contextlib.ExitStack()
+_patched: set[str] = set()
+_passed_on: tuple[type, ...] = ()  # modules whose regions begin before `Module.__call__`
+
+
+def install(settings: Settings, takes_all: bool = True) -> None:
+    """Patch torch. Calling it again only changes the settings."""
+    if (settings.mode, settings.skip) != (ENGINE.mode, skipping.names):
+        ENGINE.forget()
+    ENGINE.mode, ENGINE.takes_all, skipping.names = settings.mode, takes_all, settings.skip
+    ENGINE.thread = threading.get_ident()
+    _patched.add("settings")
+    if settings.mode != "off" and "torch" not in _patched:
+        _patched.add("torch")
+        _replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
+        _replace(torch, "clear_autocast_cache", casts.end_block)
+        _patch_optimizers()
+        _watch_for_graphs()
+
+
+def install_keras() -> None:
+    """Patch Keras, once `install` has run and `keras` is imported."""
+    global _passed_on
+    layer = getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)
+    if "torch" not in _patched or "keras" in _patched or layer is None:
+        return
+    if not issubclass(layer, torch.nn.Module):  # another backend
+        return
+    _patched.add("keras")
+    original = layer.__call__
+    through_engine = routed("module", original)
+    is_symbolic = sys.modules["keras.src.backend"].any_symbolic_tensors
+    global_value = sys.modules["keras.src.backend.common.global_state"].get_global_attribute
+
+    @functools.wraps(original)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not ENGINE.quiet and is_symbolic(args, kwargs):  # building a model, not running it
+            with ENGINE.hushed():
+                return original(self, *args, **kwargs)
+        if not ENGINE.quiet and global_value("current_call_ctx") is not None:
+            return original(self, *args, **kwargs)  # it reads a context that is new at each call
+        return through_engine(self, *args, **kwargs)
+
+    compat.hide_from_compiler(call)
+    _replace(layer, "__call__", call)
+    _passed_on = (layer,)
+
+
+def uninstall() -> None:
+    """Undo both, and free every tape and graph."""
+    global _passed_on
+    ENGINE.mode, _passed_on = "off", ()
+    ENGINE.forget()
+    _patched.clear()
+    _undo.close()
+
+
+def is_installed() -> bool:
+    return bool(_patched)
+
+
+def routed(kind: str, function: Callable[..., Any], is_base: bool = False) -> Callable[..., Any]:
+    """`function`, with its outermost calls going through the engine."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        try:
+            if ENGINE.quiet:
+                if ENGINE.tracing and kind != "function":
+                    ENGINE.enter_traced(args[0])
+            elif compat.compiler_callback() is None:
+                root = function if kind == "function" else args[0]
+                if not (is_base and isinstance(root, _passed_on)):
+                    return ENGINE.call(kind, root, function, args, kwargs)
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if compat.compiler_callback() is None:
+                tracebacks.strip(error)
+            raise
+
+    compat.hide_from_compiler(call)
+    return call
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+
+    def restore() -> None:
+        if vars(owner).get(name) is value:  # or else someone has wrapped ours, which now does nothing
+            setattr(owner, name, original)
+
+    _undo.callback(restore)
+
+
+def _patch_optimizers() -> None:
+    """Torch wraps each class's `step` once, to run hooks. The region is what that wrapper calls."""
+    wrap = Optimizer.profile_hook_step
+
+    def wrap_and_route(step: Callable[..., Any]) -> Callable[..., Any]:
+        wrapper = wrap(step)
+        _route_step(wrapper)
+        return wrapper
+
+    _replace(Optimizer, "profile_hook_step", staticmethod(wrap_and_route))
+    for cls in set(_subclasses(Optimizer)):
+        if getattr(vars(cls).get("step"), "hooked", False):
+            _route_step(vars(cls)["step"])
+
+
+def _route_step(wrapper: Any) -> None:
+    # A scheduler holds on to the wrapper, so it is changed in place and not replaced.
+    cells: dict[str, CellType] = dict(
+        zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
+    )
+    if (cell := cells.get("func")) is not None:
+        _undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        cell.cell_contents = routed("optimizer", cell.cell_contents)
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _watch_for_graphs() -> None:
+    """Capturing clears cuBLAS workspaces, which graphs other than Paceline's may be using."""
+    pools.look_for_script_graphs()
+    original = torch.cuda.CUDAGraph.capture_begin
+
+    @functools.wraps(original)
+    def capture_begin(*args: Any, **kwargs: Any) -> None:
+        pools.script_has_graphs |= not pools.capturing
+        original(*args, **kwargs)
+
+    _replace(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
+
+
+def _stop_in_child() -> None:
+    ENGINE.mode = "off"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

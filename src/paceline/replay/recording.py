@@ -1,0 +1,189 @@
+"""Run one call as written while watching it, and turn what was seen into a `Recording`."""
+
+import gc
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import casts, compat, kinds, lookahead, places, results
+from paceline.replay.autograd import graph
+from paceline.replay.guards import Guards, Miss, name_of
+from paceline.replay.recorder import Recorder
+from paceline.replay.refusal import Refusal, internal
+from paceline.replay.signature import Arguments
+from paceline.replay.tape import Tape, pruned
+from paceline.replay.trace import frames
+from paceline.replay.trace.state import State
+from paceline.replay.trace.tracer import Tracer
+
+_active: Tracer | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    tape: Tape
+    guards: Guards
+    lookaheads: list[lookahead.Lookahead]
+    results: results.Results
+    bumped: list[int]  # the inputs whose versions the call raised
+    outline: list[Any] | None  # of the results' autograd graph, if there is one to rebuild
+    spent: list[int]  # the outputs whose graphs a backward pass inside the call has freed
+    hooked: frozenset[int]  # the inputs that have gradient hooks
+    overwritten: set[Hashable]  # places that it read as constants and then changed
+
+    def bind(self, arguments: Arguments) -> list[Any] | Miss:
+        inputs = self.guards.bind(arguments)
+        if isinstance(inputs, Miss):
+            return inputs
+        for check in self.lookaheads:
+            try:
+                failed = check.failure(inputs)
+            except Exception:  # such as a division by zero, which the real call will raise
+                return Miss(other=Refusal("computes with a number that is out of range"))
+            if failed is not None:
+                reason = "depends on the exact value of a number that keeps changing"
+                return Miss(other=Refusal(reason, failed.where))
+        return inputs
+
+
+def interrupt(refusal: Refusal) -> None:
+    """Refuse the call that is being recorded, if there is one."""
+    if _active is not None:
+        _active.stop(refusal)
+
+
+def obstacle() -> Refusal | None:
+    """Why nothing can be recorded just now, if so."""
+    tracer = sys.gettrace()
+    if tracer is not None and not type(tracer).__module__.startswith("coverage"):
+        return Refusal("runs under a debugger or another tracer")
+    if not frames.supported():
+        return Refusal("runs on a Python build whose frames Paceline cannot read")
+    return None
+
+
+def record(
+    call: Callable[[], Any], root: Any, arguments: Arguments, changing: set[Hashable]
+) -> tuple[Any, Recording | Refusal]:
+    """The call's result, and its recording. An exception from the call passes through."""
+    global _active
+    recorder = Recorder()
+    try:
+        with compat.no_function_modes():
+            state = State(recorder, arguments, root, changing)
+    except Exception as error:
+        early = internal(error)
+    else:
+        early = None
+    if early is not None:
+        return call(), early
+    tracer = Tracer(recorder, state)
+    settings, collecting = compat.settings(), gc.isenabled()
+    if not isinstance(root, torch.optim.Optimizer):
+        casts.clear()  # a cached cast would be a tensor from nowhere
+    gc.disable()  # finalisers would look like part of the call
+    _active = tracer
+    try:
+        # A backward pass inside the call stays on this thread, where the tracer is.
+        with torch.autograd.set_multithreading_enabled(False), recorder, tracer:
+            returned = call()
+    finally:
+        _active = None
+        if collecting:
+            gc.enable()
+    try:
+        if recorder.refusal is None and compat.settings() != settings:
+            raise Refusal("leaves one of torch's modes changed")
+        recorder.tape(())
+        with compat.no_function_modes():
+            return returned, _assemble(returned, tracer, arguments)
+    except Exception as error:
+        return returned, internal(error)
+    finally:
+        tracer.forget()
+
+
+def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:
+    state, recorder = tracer.state, tracer.recorder
+    state.finish()
+    overwritten = _overwritten(state)
+    made, real = results.describe(returned, state, recorder)
+    tape = pruned(recorder.tape(made.slots))
+    checks = lookahead.plan(tape, recorder, len(arguments.tensors), made.stored_numbers)
+    bumped = _bumped(state)
+    outline, spent = _gradients(real, made, tracer)
+    hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
+    guards = Guards(state, arguments, tape)
+    return Recording(tape, guards, checks, made, bumped, outline, spent, hooked, overwritten)
+
+
+def _overwritten(state: State) -> set[Hashable]:
+    tokens = set()
+    for token, (target, where) in state.writes.items():
+        if token in state.reads:
+            old, new = state.reads[token].value, target.place.value()
+            if type(old) is int and type(new) is int and old != new:
+                raise Refusal(f"counts in Python ({name_of(target.place)})", where)
+            inputs = (kinds.is_float, kinds.is_tensor)
+            if not kinds.same(old, new) and any(is_a(old) and is_a(new) for is_a in inputs):
+                tokens.add(token)
+    return tokens
+
+
+def _bumped(state: State) -> list[int]:
+    inputs, bumped = state.inputs, []
+    for position, (item, version) in enumerate(zip(inputs.items, inputs.versions, strict=True)):
+        if version is not None and compat.version(item) != version:
+            edge = inputs.edges[position]
+            if item.grad_fn is not (edge and edge[0]):
+                raise Refusal("changes a tensor from outside in place while it needs a gradient")
+            bumped.append(position)
+    return bumped
+
+
+def _gradients(
+    real: list[Tensor], made: results.Results, tracer: Tracer
+) -> tuple[list[Any] | None, list[int]]:
+    inputs = tracer.state.inputs
+    needy = [tensor for tensor in real if tensor.requires_grad]
+    if not needy:
+        return None, []
+    outside = {edge: position for position, edge in enumerate(inputs.edges) if edge is not None}
+    if tracer.spent:
+        spent = [t for t in needy if not tracer.spent.isdisjoint(graph.nodes([graph.edge(t)]))]
+        slots = [tracer.recorder.slot_of(tensor) for tensor in spent]
+        if len(spent) == len(needy) and set(slots) <= set(made.slots):
+            return None, [made.slots.index(slot) for slot in slots]
+        if spent:
+            raise Refusal("calls backward and also returns a tensor that still needs a gradient")
+
+    def position_of(edge: compat.Edge) -> int | None:
+        if edge in outside:
+            return outside[edge]
+        if isinstance(edge[0], compat.PythonNode):
+            name = type(edge[0]).__name__.removesuffix("Backward")
+            reason = f"uses the custom autograd function {name}, whose backward is Python"
+            raise Refusal(reason, tracer.custom_function)
+        if type(edge[0]) is not compat.AccumulateGrad:
+            return None
+        position = inputs.position(edge[0].variable)
+        if position is None:
+            raise Refusal("makes a new leaf tensor that needs a gradient")
+        return position
+
+    return graph.outline(real, position_of), []
+
+
+def _hooked(state: State) -> frozenset[int]:
+    """With several results, a hooked parameter must be reachable from just the right ones."""
+    hooked = set()
+    for position, tensor in state.inputs.sources.known.items():
+        if tensor.requires_grad:
+            place = places.field(tensor, compat.TENSOR_HOOKS)
+            if state.read(place) is not None:
+                hooked.add(position)
+    return frozenset(hooked)

@@ -1,0 +1,59 @@
+"""Why a call runs as written, and which line of the user's code is to blame."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+from paceline import tracebacks
+
+Where = tuple[str, int]
+
+OWN_CODE = (os.path.dirname(__file__) + os.sep, tracebacks.__file__)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_FRAMEWORKS = ("torch", "keras", "numpy", "optree")
+
+
+class Refusal(Exception):
+    """Raised inside Paceline only. `reason` is a verb phrase whose subject is the region."""
+
+    def __init__(self, reason: str, where: Where | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.where = where
+
+    def detached(self) -> "Refusal":
+        """A copy to keep: a traceback would keep the script's tensors alive."""
+        return Refusal(self.reason, self.where)
+
+
+def internal(error: BaseException) -> Refusal:
+    """A fault of ours must cost the user speed and nothing else."""
+    if isinstance(error, Refusal):
+        return error.detached()
+    return Refusal(f"could not be recorded ({type(error).__name__}: {first_line(error)})")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:160]
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    """Whether a file is one to blame: anything but Python, the frameworks and Paceline."""
+    if filename.startswith((*OWN_CODE, "<frozen")):
+        return False
+    if filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename:
+        return False
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    return not any(file and filename.startswith(os.path.dirname(file) + os.sep) for file in files)
+
+
+def blame(frame: FrameType | None) -> Where | None:
+    """The innermost line of the user's code at or above `frame`."""
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None

@@ -1,0 +1,189 @@
+"""A tape: straight-line operations over numbered slots, each holding a tensor or a number."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from paceline.replay import compat
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """An argument that is the contents of a slot."""
+
+    slot: int
+
+
+class Value(NamedTuple):
+    """The tensor in a slot, as it was when recorded."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    storage: int  # equal for slots that share memory
+    counter: int  # equal for slots that share a version counter
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class Op:
+    """One ATen operation, or one step of arithmetic on Python numbers."""
+
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    outs: tuple[int | None, ...] = ()  # a slot for each new item of the flattened result
+    writes: tuple[int, ...] = ()  # the slots that it changes in place
+    grad: bool = False  # grad mode, which a few kernels consult too
+    is_view: bool = False
+    is_random: bool = False
+    reads: tuple[int, ...] = field(init=False)
+    _call: Callable[..., Any] = field(init=False)
+    _direct: tuple[tuple[int, int], ...] = field(init=False)
+    _is_flat: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._call = compat.direct(self.func)
+        self._direct = tuple([(i, a.slot) for i, a in enumerate(self.args) if type(a) is Ref])
+        self.reads = tuple([a.slot for a in self.arguments() if type(a) is Ref])
+        self._is_flat = len(self.reads) == len(self._direct)
+
+    def arguments(self) -> list[Any]:
+        return flatten((*self.args, *self.kwargs.values()))
+
+    def substituted(self, change: Callable[[Ref], Any]) -> "Op":
+        args, kwargs = self._map(change)
+        return replace(self, args=tuple(args), kwargs=kwargs)
+
+    def _map(self, change: Callable[[Ref], Any]) -> tuple[list[Any], dict[str, Any]]:
+        def visit(item: Any) -> Any:
+            if type(item) is list:
+                return [change(part) if type(part) is Ref else part for part in item]
+            return change(item) if type(item) is Ref else item
+
+        return [visit(a) for a in self.args], {k: visit(v) for k, v in self.kwargs.items()}
+
+    def call(self, env: Any) -> Any:
+        """Run the operation on the contents of `env`, which is indexed by slot."""
+        if self._is_flat:
+            args, kwargs = list(self.args), self.kwargs
+            for position, slot in self._direct:
+                args[position] = env[slot]
+        else:
+            args, kwargs = self._map(lambda ref: env[ref.slot])
+        return self._call(*args, **kwargs)
+
+    def run(self, env: Any) -> None:
+        """Run the operation and put its results in `env`."""
+        result = self.call(env)
+        if self.outs:
+            for slot, item in zip(self.outs, flatten((result,)), strict=True):
+                if slot is not None:
+                    env[slot] = item
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    inputs: tuple[int, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[int, ...]
+    values: tuple[Value | None, ...]  # by slot; None for a number
+
+    def tensor(self, slot: int) -> Value:
+        value = self.values[slot]
+        assert value is not None
+        return value
+
+    def storages(self, slots: Iterable[int]) -> set[int]:
+        return {value.storage for slot in slots if (value := self.values[slot]) is not None}
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """The positions of the inputs whose memory the tape changes."""
+        storages = self.storages(slot for op in self.ops for slot in op.writes)
+        values = (self.values[slot] for slot in self.inputs)
+        return tuple(i for i, value in enumerate(values) if value and value.storage in storages)
+
+    @cached_property
+    def gpu(self) -> torch.device | None:
+        return next((v.device for v in self.values if v and v.device.type == "cuda"), None)
+
+    @cached_property
+    def dead_after(self) -> tuple[tuple[int, ...], ...]:
+        """For each operation, the slots that nothing later needs."""
+        live = set(self.outputs)
+        dead = []
+        for op in reversed(self.ops):
+            slots = {slot for slot in (*op.reads, *op.outs) if slot is not None} - live
+            live |= slots
+            dead.append(tuple(slots))
+        return tuple(reversed(dead))
+
+    def peak_bytes(self) -> int:
+        """The most GPU memory that the tape's own tensors hold at once."""
+        given = self.storages(self.inputs)
+        users: dict[int, int] = {}
+        sizes: dict[int, int] = {}
+        live = peak = 0
+        for op, dead in zip(self.ops, self.dead_after, strict=True):
+            for slot in op.outs:
+                if slot is not None and (value := self.values[slot]) and value.storage not in given:
+                    if value.storage not in sizes:
+                        sizes[value.storage] = value.nbytes if value.device.type == "cuda" else 0
+                        live += sizes[value.storage]
+                    users[value.storage] = users.get(value.storage, 0) + 1
+            peak = max(peak, live)
+            for slot in dead:
+                if (value := self.values[slot]) and value.storage in users:
+                    users[value.storage] -= 1
+                    live -= 0 if users[value.storage] else sizes[value.storage]
+        return peak
+
+    def environment(self, inputs: Sequence[Any]) -> list[Any]:
+        env: list[Any] = [None] * len(self.values)
+        for slot, item in zip(self.inputs, inputs, strict=True):
+            env[slot] = item
+        return env
+
+
+def flatten(items: Iterable[Any]) -> list[Any]:
+    flat = []
+    for item in items:
+        if isinstance(item, list | tuple):
+            flat += flatten(item)
+        else:
+            flat.append(item)
+    return flat
+
+
+def pruned(tape: Tape) -> Tape:
+    """Without the views and copies that nothing uses, most of which autograd made."""
+    live = set(tape.outputs)
+    ops = []
+    for op in reversed(tape.ops):
+        removable = op.is_view or op.func is torch.ops.aten.clone.default
+        if not removable or not live.isdisjoint(op.outs):
+            live.update(op.reads)
+            ops.append(op)
+    return replace(tape, ops=tuple(reversed(ops)))
+
+
+def sliced(tape: Tape, slots: Sequence[int]) -> Tape:
+    """Only the operations and inputs that decide the contents of `slots`."""
+    live, storages = set(slots), tape.storages(slots)
+    ops = []
+    for op in reversed(tape.ops):
+        if not live.isdisjoint(op.outs) or not storages.isdisjoint(tape.storages(op.writes)):
+            live.update(op.reads)
+            storages |= tape.storages(op.reads)
+            ops.append(op)
+    inputs = tuple(slot for slot in tape.inputs if slot in live)
+    return Tape(inputs, tuple(reversed(ops)), tuple(slots), tape.values)

@@ -1,0 +1,124 @@
+"""Time a few calls as written and a few replayed, forward and backward, and pick the winner.
+
+Each timed part starts and ends with an idle GPU, so that no other work counts towards it.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.replay import compat
+from paceline.replay.autograd import graph
+
+_SAMPLES = 3
+_PATIENCE = 12  # replayed calls to wait for backward passes to time
+# A replay has costs outside its samples, such as autograd's for each of its inputs.
+_GPU_MARGIN, _CPU_MARGIN = 1.02, 1.10
+_HOST_SHARE = 0.5  # a call whose Python takes less of its time than this is waiting for the GPU
+
+
+@dataclass
+class Sample:
+    device: torch.device | None
+    forward: float | None = None
+    host: float = 0.0  # of the forward, before the wait for the GPU
+    backward: float | None = None
+    is_spoiled: bool = False
+
+    def start(self) -> float:
+        if self.device is not None:
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    def stop(self, begun: float) -> float:
+        return self.start() - begun
+
+    def end_forward(self, begun: float) -> None:
+        self.host = time.perf_counter() - begun
+        self.forward = self.stop(begun)
+
+    def add_backward(self, seconds: float | None, is_whole: bool) -> None:
+        if seconds is None or not is_whole:
+            self.is_spoiled = True
+        else:
+            self.backward = (self.backward or 0.0) + seconds
+
+    def follow_backward(self, results: Sequence[Tensor], first_node: int) -> None:
+        """Time the real graph's nodes, from the first to run to the earliest made."""
+        roots = [graph.edge(tensor) for tensor in results if tensor.grad_fn is not None]
+        own = _Since(first_node)
+        nodes = graph.nodes(roots, own)
+        if not nodes:
+            return
+        begun: dict[int, float] = {}
+
+        def enter(grads: Any) -> None:
+            if compat.backward_pass_id() not in begun:
+                begun[compat.backward_pass_id()] = self.start()
+
+        def leave(*grads: Any) -> None:
+            if compat.backward_pass_id() in begun and not torch.is_grad_enabled():
+                self.backward = self.stop(begun[compat.backward_pass_id()])
+
+        for root in roots:
+            if root not in own:
+                root[0].register_prehook(enter)
+        min(nodes, key=compat.sequence_nr).register_hook(leave)
+
+
+@dataclass(frozen=True)
+class _Since:
+    """Contains the edges that lead out of a call, whose first node had this number."""
+
+    first: int
+
+    def __contains__(self, edge: Any) -> bool:
+        return type(edge[0]) is compat.AccumulateGrad or compat.sequence_nr(edge[0]) < self.first
+
+
+@dataclass(frozen=True)
+class Verdict:
+    plain_ms: float
+    replay_ms: float | None
+    wins: bool
+
+
+@dataclass
+class Contest:
+    device: torch.device | None
+    plain: list[Sample] = field(default_factory=list)
+    replayed: list[Sample] = field(default_factory=list)
+
+    def needs_plain(self) -> bool:
+        return len(self.plain) < _SAMPLES
+
+    def verdict(self) -> Verdict | None:
+        """Each side's best time counts, since noise only ever adds."""
+        if self.needs_plain():
+            return None
+        plain, plain_backward = _best(self.plain)
+        if plain is None:
+            self.plain.clear()
+            return None
+        if self.device is not None and min(s.host for s in self.plain) < _HOST_SHARE * plain:
+            return Verdict(1000 * (plain + (plain_backward or 0)), None, False)
+        timed = [sample for sample in self.replayed if sample.forward is not None]
+        replay, replay_backward = _best(timed)
+        if replay is None or len(timed) < _SAMPLES:
+            return None
+        if plain_backward is not None and replay_backward is not None:
+            plain, replay = plain + plain_backward, replay + replay_backward
+        elif plain_backward is not None and len(timed) < _PATIENCE:
+            return None
+        margin = _CPU_MARGIN if self.device is None else _GPU_MARGIN
+        return Verdict(1000 * plain, 1000 * replay, replay * margin < plain)
+
+
+def _best(samples: list[Sample]) -> tuple[float | None, float | None]:
+    forward = [s.forward for s in samples if s.forward is not None]
+    backward = [s.backward for s in samples if s.backward is not None and not s.is_spoiled]
+    return min(forward, default=None), min(backward, default=None)

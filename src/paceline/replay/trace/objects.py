@@ -1,0 +1,282 @@
+"""What attribute access, indexing and native code do to Python objects, as reads and writes."""
+
+import collections
+import enum
+import functools
+import gc
+import types
+import weakref
+from typing import Any
+
+from paceline.replay import compat, kinds, places
+from paceline.replay.kinds import MISSING
+from paceline.replay.places import Target
+from paceline.replay.refusal import Refusal
+from paceline.replay.trace.state import State
+
+_NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_NATIVE_METHODS = (
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    types.BuiltinFunctionType,
+)
+_LARGEST_ARRAY = 1 << 16
+# What a tensor's guarded metadata decides, or what is an operation in disguise.
+_TENSOR_FIELDS = frozenset(
+    """shape dtype device ndim layout requires_grad is_leaf itemsize nbytes names data T mT H mH
+    real imag __class__ is_cpu is_cuda is_meta is_mkldnn is_mps is_nested is_quantized is_sparse
+    is_sparse_csr is_xla is_xpu""".split()
+)
+# Native types whose instances hold nothing that can change unseen.
+_STABLE = frozenset(
+    {
+        *(object, type, tuple, frozenset, slice, property, staticmethod, classmethod, super),
+        *(types.FunctionType, types.MethodType, types.ModuleType, types.CodeType),
+        *(types.GenericAlias, types.UnionType, functools.partial, weakref.ref, enum.Enum),
+        *_NATIVE_METHODS,
+        *kinds.ATOMS,
+    }
+)
+_STABLE_MODULES = ("torch", "re", "typing", "optree", "_thread", "functools")
+
+
+def is_python(state: State, obj: Any, method: str) -> bool:
+    """Whether Python code, which is traced in its turn, implements a special method."""
+    found = state.lookup(state.class_of(obj), method)
+    return found is not MISSING and not isinstance(found, _NATIVE_METHODS)
+
+
+# Attributes
+
+
+def get_attribute(state: State, obj: Any, name: str) -> None:
+    cls = state.class_of(obj)
+    if cls in kinds.ATOMS or kinds.is_float(obj):
+        return state.numbers.pin(obj) if name != "__class__" and hasattr(obj, name) else None
+    if cls is super:
+        state.lookup(obj.__self_class__, name, everywhere=True)
+        return None
+    if cls in weakref.ProxyTypes:
+        raise Refusal("reads through a weakref.proxy")
+    if cls is types.MethodType:
+        return get_attribute(state, obj.__func__, name)
+    found = state.lookup(cls, name)
+    state.lookup(cls, "__getattribute__")
+    if found is MISSING:
+        state.lookup(cls, "__getattr__")
+    if kinds.is_tensor(obj):
+        _get_tensor_attribute(state, obj, name, found)
+    elif issubclass(cls, type):
+        if name == "__dict__":
+            state.adopt(kinds.class_dict(obj))
+        elif state.lookup(obj, name) is MISSING and isinstance(found, _NATIVE_FIELDS):
+            state.read(places.field(obj, name))
+    elif state.is_external(obj):
+        _get_external_attribute(state, obj, name, found)
+    return None
+
+
+def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> None:
+    attributes = state.dict_of(obj)
+    if name in ("__dict__", "__class__"):
+        return
+    if kinds.is_numpy(obj, "ndarray"):
+        use(state, obj)
+    elif isinstance(found, _NATIVE_FIELDS) or _is_native_property(found):
+        state.read(places.field(obj, name))
+    elif attributes is not None:
+        missing = state.read(places.item(attributes, name)) is MISSING
+        if missing and isinstance(obj, types.ModuleType):
+            state.read(places.item(attributes, "__getattr__"))
+
+
+def _is_native_property(found: Any) -> bool:
+    return isinstance(found, property) and type(found.fget).__module__ == "builtins" and (
+        type(found.fget) is not types.FunctionType
+    )
+
+
+def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> None:
+    position = state.inputs.position(tensor)
+    if not isinstance(found, _NATIVE_FIELDS):
+        if id(tensor) in state.external:
+            state.read(places.item(state.dict_of(tensor) or {}, name))
+        elif position is not None and found is MISSING:
+            if name in vars(tensor):
+                raise Refusal(f"reads `{name}`, which was set on a tensor that it is given")
+            state.inputs.sources.absent.add((position, name))
+    elif name in _TENSOR_FIELDS or (position is None and name in ("grad", "grad_fn", "__dict__")):
+        pass
+    elif name == "grad" and id(tensor) in state.external:
+        state.read(places.field(tensor, "grad"), moves=True)
+    elif name == "__dict__" and id(tensor) in state.external:
+        state.dict_of(tensor)
+    elif name in (compat.TENSOR_HOOKS, compat.ACCUMULATION_HOOKS):
+        raise Refusal("registers a hook on a tensor")
+    elif name != "grad_fn" or tensor.grad_fn is not None:
+        raise Refusal(f"reads a tensor's `{name}`")
+
+
+def set_attribute(state: State, obj: Any, name: str, value: Any) -> None:
+    """Native attribute assignment, or deletion if `value` is MISSING."""
+    found = state.lookup(state.class_of(obj), name)
+    is_field = isinstance(found, _NATIVE_FIELDS)
+    if kinds.is_tensor(obj) and is_field:
+        return _set_tensor_field(state, obj, name, value)
+    if not is_field and found is not MISSING and hasattr(type(found), "__set__"):
+        if _is_native_property(found):
+            raise Refusal(f"sets `{name}` on a {type(obj).__name__}")
+        return None  # a property, traced in its turn
+    if not state.is_writable(obj):
+        if kinds.is_tensor(obj) and state.inputs.position(obj) is not None:
+            raise Refusal(f"sets `{name}` on a tensor that it is given")
+    elif isinstance(obj, type) and not is_field:
+        state.write(Target(places.item(kinds.class_dict(obj), name), places.store_field, obj, name))
+    elif type(found) is types.MemberDescriptorType:
+        state.write(Target(places.field(obj, name), places.store_field, obj, name))
+    elif not is_field and (attributes := state.dict_of(obj)) is not None:
+        if value is MISSING:
+            state.read(places.item(attributes, name))
+        state.write_item(attributes, name)
+    else:
+        raise Refusal(f"sets `{name}` on a {type(obj).__name__}")
+    return None
+
+
+def _set_tensor_field(state: State, tensor: Any, name: str, value: Any) -> None:
+    is_new = state.inputs.position(tensor) is None
+    if name == "grad" and id(tensor) in state.external:
+        state.write(Target(places.field(tensor, name), places.store_field, tensor, name))
+    elif name == "requires_grad" and not is_new:
+        if value is not tensor.requires_grad:
+            raise Refusal("changes `requires_grad` on a tensor from outside")
+    elif not (is_new and name in ("grad", "requires_grad")):
+        raise Refusal(f"assigns a tensor's `{name}`")
+
+
+# Containers
+
+
+def _unwrapped(container: Any) -> Any:
+    return kinds.proxied(container) if type(container) is types.MappingProxyType else container
+
+
+def _check_key(state: State, key: Any) -> None:
+    if type(key) is tuple:
+        for part in key:
+            _check_key(state, part)
+    elif kinds.is_tensor(key) and id(key) not in state.external:
+        raise Refusal("looks a passing tensor up by its identity")
+
+
+def get_item(state: State, container: Any, key: Any, inserts: bool = True) -> None:
+    container = _unwrapped(container)
+    base = kinds.native_base(type(container))
+    use(state, key)
+    if id(container) not in state.external:
+        return
+    if base in kinds.MAPPINGS:
+        _check_key(state, key)
+        missing = state.read(places.item(container, key)) is MISSING
+        if missing and inserts and base is collections.defaultdict:
+            state.write_item(container, key)
+    elif base is list and type(key) is int:
+        state.size(container)
+        if -len(container) <= key < len(container):
+            state.read(places.element(container, key % len(container)))
+    else:
+        iterate(state, container)
+
+
+def contains(state: State, container: Any, key: Any) -> None:
+    if kinds.native_base(type(_unwrapped(container))) in kinds.MAPPINGS:
+        return get_item(state, container, key, inserts=False)
+    if id(container) in state.external:
+        _check_key(state, key)
+    use(state, key)
+    return use(state, container)
+
+
+def set_item(state: State, container: Any, key: Any) -> None:
+    use(state, key)
+    base = kinds.native_base(type(container))
+    if kinds.is_numpy(container, "ndarray") or not state.is_writable(container):
+        mutate(state, container)
+    elif base in kinds.MAPPINGS:
+        _check_key(state, key)
+        state.write_item(container, key)
+    elif base is list and type(key) is int and -len(container) <= key < len(container):
+        state.size(container)
+        state.write_item(container, key % len(container))
+    else:
+        mutate(state, container)
+
+
+def mutate(state: State, container: Any) -> None:
+    if kinds.is_numpy(container, "ndarray"):
+        raise Refusal("changes a NumPy array")
+    if state.is_writable(container):
+        if kinds.native_base(type(container)) not in kinds.CONTAINERS:
+            raise Refusal(f"changes a {type(container).__name__} that outlives it")
+        state.mutate(container)
+
+
+def measure(state: State, obj: Any) -> None:
+    """`len(obj)`, or its truth."""
+    obj = _unwrapped(obj)
+    if id(obj) in state.external:
+        if kinds.native_base(type(obj)) in kinds.CONTAINERS:
+            state.size(obj)
+        else:
+            iterate(state, obj)
+
+
+def iterate(state: State, obj: Any) -> None:
+    """Native code is about to look at the items of `obj`, but not inside them."""
+    obj = _unwrapped(obj)
+    if id(obj) not in state.external:
+        return
+    base = kinds.native_base(state.class_of(obj))
+    if base in kinds.CONTAINERS:
+        state.contents(obj)
+    elif base is types.SimpleNamespace:
+        state.contents(state.dict_of(obj))
+    elif kinds.is_numpy(obj, "ndarray"):
+        if obj.nbytes > _LARGEST_ARRAY or obj.dtype.hasobject:
+            raise Refusal("reads a large NumPy array; make it a buffer")
+        state.read(places.array(obj))
+    elif not _is_stable(obj, base):
+        raise Refusal(f"reads a {base.__name__}, whose changes cannot be seen")
+
+
+def _is_stable(obj: Any, base: type) -> bool:
+    return (
+        base in _STABLE
+        or issubclass(base, tuple)
+        or base.__module__.partition(".")[0] in _STABLE_MODULES
+        or any(kinds.is_numpy(obj, name) for name in ("generic", "dtype", "ufunc"))
+    )
+
+
+def use(state: State, obj: Any, pin: bool = True) -> None:
+    """Native code may look at anything inside `obj`; with `pin`, at its floats' values too."""
+    todo, seen = [obj], set()
+    while todo:
+        item = todo.pop()
+        if type(item) in kinds.ATOMS or issubclass(type(item), float):
+            if pin:
+                state.numbers.pin(item)
+        elif id(item) not in seen and not kinds.is_tensor(item):
+            seen.add(id(item))
+            iterate(state, item)
+            if _shows_its_parts(kinds.native_base(type(item))):
+                todo += gc.get_referents(item)
+
+
+@functools.cache
+def _shows_its_parts(base: type) -> bool:
+    if base is types.GeneratorType:  # what it yields is seen then
+        return False
+    holders = (tuple, list, dict, set, frozenset, slice, collections.deque, types.SimpleNamespace)
+    views = (type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType)
+    return issubclass(base, holders + views) or hasattr(base, "__next__")

@@ -1,0 +1,261 @@
+"""Follow one real call with `sys.settrace`. The tracer only looks; the call runs as written."""
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from paceline.replay import compat, kinds, skipping
+from paceline.replay.recorder import Recorder
+from paceline.replay.refusal import OWN_CODE, Refusal, Where, internal, is_users
+from paceline.replay.scalars import Offer
+from paceline.replay.tape import flatten
+from paceline.replay.trace import frames, objects, opcodes
+from paceline.replay.trace.state import State
+
+
+class _Step(NamedTuple):
+    handler: opcodes.Handler | None
+    instruction: dis.Instruction
+    depth: int
+    successor: int | None  # the next instruction with a handler, unless a jump comes first
+
+
+@dataclass(frozen=True)
+class _Code:
+    steps: dict[int, _Step]
+    local_count: int
+    floats: list[float]
+    is_users: bool
+    is_generator: bool
+
+
+def _prepare(code: CodeType) -> _Code:
+    steps: dict[int, _Step] = {}
+    successor = None
+    for offset, (instruction, depth) in reversed(frames.instructions(code).items()):
+        name = instruction.opname
+        jumps = instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
+        if jumps or name.startswith(("RETURN", "RAISE", "RERAISE", "YIELD")):
+            successor = None
+        handler = opcodes.handler(instruction)
+        steps[offset] = _Step(handler, instruction, depth, successor)
+        successor = successor if handler is None else offset
+    floats = [item for item in flatten(code.co_consts) if type(item) is float]
+    generator = bool(code.co_flags & inspect.CO_GENERATOR)
+    count = len(frames.local_names(code))
+    return _Code(steps, count, floats, is_users(code.co_filename), generator)
+
+
+class Tracer:
+    def __init__(self, recorder: Recorder, state: State) -> None:
+        self.recorder = recorder
+        self.state = state
+        self.new_cells: dict[int, Any] = {}
+        self.spent: set[compat.Node] = set()  # nodes whose saved tensors a backward pass freed
+        self.custom_function: Where | None = None  # the last call of a custom autograd function
+        self.current: Cursor | None = None
+        self._codes: dict[int, tuple[CodeType, _Code]] = {}
+        self._previous = sys.gettrace()
+        state.where = self.where
+
+    def __enter__(self) -> None:
+        frames.set_trace(self._on_call)
+
+    def __exit__(self, *exception: object) -> None:
+        if sys.gettrace() == self._on_call:
+            sys.settrace(self._previous)
+        else:
+            self.recorder.refuse(Refusal("was interrupted, or started a debugger"))
+            if sys.gettrace() is None:
+                sys.settrace(self._previous)
+        self.current = None
+        self.state.where = lambda: None
+
+    def forget(self) -> None:
+        """Let go of the call's tensors now, and not when the garbage collector gets here."""
+        for held in (self.new_cells, self.spent, vars(self.state.inputs), vars(self.state)):
+            held.clear()
+
+    def where(self) -> Where | None:
+        user = self.current.user if self.current else None
+        return (user.f_code.co_filename, user.f_lineno) if user else None
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Get out of the way at once: what runs next may behave differently when watched."""
+        if error is not None:
+            refusal = internal(error)
+            self.recorder.refuse(Refusal(refusal.reason, refusal.where or self.where()))
+        compat.remove_mode(self.recorder)
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.recorder.busy or self.recorder.refusal is not None:
+            return None
+        code = frame.f_code
+        if code.co_filename.startswith(OWN_CODE):
+            return None
+        try:
+            if id(code) not in self._codes:
+                self._codes[id(code)] = (code, _prepare(code))
+            self.current = Cursor(self, frame, self._codes[id(code)][1])
+            with compat.no_function_modes():
+                self.current.enter()
+        except Exception as error:
+            self.stop(error)
+            return None
+        frames.follow(frame, self.current.on_event)
+        return frame.f_trace
+
+
+class Cursor:
+    """The tracer's place in one frame."""
+
+    def __init__(self, tracer: Tracer, frame: FrameType, code: _Code) -> None:
+        self.tracer = tracer
+        self.state = tracer.state
+        self.frame = frame
+        self.code = code
+        self.view = frames.Frame(frame, code.local_count)
+        self.parent = tracer.current
+        self.user: FrameType | None = frame if code.is_users else None
+        self.keywords: tuple[str, ...] = ()
+        self.feeds_native = False  # whether native code gets what this instruction's callees return
+        self._top = 0
+        self._expected: int | None = None
+        self._then: Callable[[Any], Any] | None = None
+        self._operands: Sequence[Any] = ()
+        self._offer: Offer | None = None
+
+    def enter(self) -> None:
+        code, state = self.frame.f_code, self.state
+        if self.parent is not None:
+            self.user = self.user or self.parent.user
+        self.tracer.recorder.offer = None
+        if skipping.names_code(code):
+            raise Refusal(f"calls {code.co_name}, which is skipped")
+        for number in self.code.floats:
+            state.numbers.constant(number)
+        if code.co_argcount and code.co_name.startswith("__"):
+            # No instruction names a special method that Python calls by itself.
+            first = self.view.item(0)
+            if code.co_varnames[0] in code.co_cellvars:
+                first = self.frame.f_locals.get(code.co_varnames[0], frames.NULL)
+            if first is not frames.NULL:
+                state.lookup(state.class_of(first), code.co_name)
+        if any(self.view.address(i) == id(self.frame.f_back) for i in range(code.co_argcount)):
+            raise Refusal("was interrupted by a signal handler")
+
+    def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "opcode":
+            step = self.code.steps.get(frame.f_lasti)
+            if step is None or (step.handler is None and self._then is None):
+                return
+        elif event == "line":
+            return
+        if self.tracer.recorder.refusal is not None:
+            frame.f_trace = None
+            self.tracer.stop()
+            return
+        try:
+            with compat.no_function_modes():
+                if event == "opcode":
+                    assert step is not None
+                    self._step(step, frame.f_lasti)
+                elif event == "return":
+                    self._leave(arg)
+                else:
+                    self._fail()
+        except Exception as error:
+            self.tracer.stop(error)
+
+    def _step(self, step: _Step, offset: int) -> None:
+        self._top = self.view.top(step.depth)
+        if self._then is not None:
+            then, self._then, self._operands = self._then, None, ()
+            then(self.peek(1))
+        if step.handler is not None:
+            if self._expected is not None and self._expected != offset:
+                raise Refusal("ran instructions that Python did not report to the tracer")
+            self._expected = step.successor
+            self.feeds_native = False
+            step.handler(self, step.instruction)
+
+    def _leave(self, result: Any) -> None:
+        parent = self.tracer.current = self.parent
+        self.frame.f_trace = None  # which refers to this cursor, and so to the frame itself
+        if parent is not None:
+            self.tracer.recorder.offer = parent._offer
+            if self.code.is_generator or parent.feeds_native:
+                objects.use(self.state, result)
+
+    def _fail(self) -> None:
+        """An exception has no result to follow, so its operands must not change."""
+        if self._offer is not None:
+            for slot in self._offer.slots():
+                self.tracer.recorder.pin(slot)
+        objects.use(self.state, self._operands)
+        self._expected = self._then = self._offer = self.tracer.recorder.offer = None
+
+    def peek(self, depth: int) -> Any:
+        return self.view.item(self._top - depth)
+
+    def then(self, callback: Callable[[Any], Any], operands: Sequence[Any] = ()) -> None:
+        """Call back with the result of the current instruction."""
+        self._then, self._operands = callback, operands
+
+    def get_attribute(self, obj: Any, name: str) -> None:
+        objects.get_attribute(self.state, obj, name)
+        if name == "data" and kinds.is_tensor(obj):
+            self.then(functools.partial(_mark_data, self.tracer.recorder))
+
+    def offer(self, offer: Offer | None) -> None:
+        """Let the recorder recognise changing floats in this instruction's operations."""
+        if offer is None:
+            return
+        recorder = self.tracer.recorder
+        self._offer = recorder.offer = offer
+        start = len(recorder.used_numbers)
+
+        def settle(result: Any) -> None:
+            self._offer = recorder.offer = None
+            used = set(recorder.used_numbers[start:])
+            for slot in offer.slots():
+                if slot not in used:
+                    recorder.pin(slot)
+            for slot in offer.single.values():
+                if offer.taken.count(slot) > 1:
+                    recorder.pin(slot)
+
+        self.then(settle)
+
+    def follow_read(self) -> None:
+        """The float that this instruction reads from a tensor may change from call to call."""
+        recorder = self.tracer.recorder
+        start = len(recorder.expectations)
+
+        def bind(result: Any) -> None:
+            reads = recorder.expectations[start:]
+            if len(reads) == 1 and reads[0].slot in recorder.read_at and type(result) is float:
+                if kinds.same(reads[0].value, result):
+                    self.state.numbers.bind(result, recorder.expectations.pop().slot)
+
+        self.then(bind)
+
+    def follow_constructor(self, number: float, slot: int) -> None:
+        """This instruction makes a tensor of a changing float."""
+        recorder = self.tracer.recorder
+
+        def replace(result: Any) -> None:
+            recorder.make_variable(result, slot)
+            recorder.used_numbers.append(slot)
+
+        self.then(replace, [number])
+
+
+def _mark_data(recorder: Recorder, result: Any) -> None:
+    if kinds.is_tensor(result):
+        recorder.mark_data(result)

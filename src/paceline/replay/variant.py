@@ -1,0 +1,60 @@
+"""A variant: one recording of a region, and all that it takes to replay it."""
+
+import time
+from typing import Any
+
+import torch
+
+from paceline.replay.autograd import attach, link
+from paceline.replay.autograd.saved import Call, Order, Visible
+from paceline.replay.backends.runner import Kept, Ran, Runner
+from paceline.replay.recording import Recording
+from paceline.replay.refusal import Refusal, internal
+from paceline.replay.signature import Arguments
+from paceline.replay.timing import Contest, Sample
+
+
+class Variant:
+    def __init__(self, recording: Recording, owner: object, is_timed: bool, cost: float) -> None:
+        self.recording = recording
+        self.contest = Contest(recording.tape.gpu) if is_timed else None
+        self.hits = 0  # calls whose guards held
+        self.last_used = 0
+        self.faults: list[Refusal] = []
+        self.cost = cost  # seconds that recording took, and that an audit will
+        self.audits = 0
+        self.audited_at = time.perf_counter()
+        self.is_ready = recording.outline is None  # or else the next replay links it
+        self.runner = Runner(recording.tape, owner=owner)
+        self._owner = owner
+        self._joint: attach.Joint | None = None
+        self._visible = Visible(None)
+
+    def replay(self, inputs: list[Any], arguments: Arguments, sample: Sample | None) -> tuple[Any, Ran]:
+        """Do all that the call would. A `Refusal` means that nothing has changed."""
+        recording = self.recording
+        if self.is_ready:
+            ran = self.runner.run(inputs, recording.guards.resident)
+        else:
+            ran = self._link(inputs, arguments)
+        if recording.bumped:
+            torch.autograd.graph.increment_version([inputs[i] for i in recording.bumped])
+        outputs = ran.outputs
+        if self._joint is not None:
+            order = Order(ran.kept, self._visible, [*inputs, *outputs])
+            outputs = self._joint.attach(inputs, outputs, Call((order,), sample, self.faults))
+        elif recording.spent:
+            attach.spend(outputs, recording.spent)
+        built = recording.results.build(inputs, outputs, arguments.containers)
+        return recording.results.commit(built), ran
+
+    def _link(self, inputs: list[Any], arguments: Arguments) -> Ran:
+        try:
+            linked = link.link(self.recording, inputs, arguments.containers)
+        except Exception as error:
+            raise internal(error) from None
+        self.runner = Runner(linked.tape, len(linked.saved), self._owner)
+        self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs))
+        self._visible = Visible(linked.tape, len(linked.outputs))
+        self.is_ready = True
+        return Ran(linked.outputs, Kept(linked.saved), False, False)

@@ -1,0 +1,295 @@
+"""Every way of asking for a gradient gives plain Python's answer, or its error."""
+
+import pytest
+import torch
+from replaying import STEPS, Net, batch, compare, entry, on_each_device, train
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = on_each_device
+LAST_BITS = 1e-12  # a shared tensor's gradients may be added in another order
+
+
+def repeated(step, make=Net):
+    """A scenario that calls `step(model, x)` again and again, and keeps what it returns."""
+
+    def scenario(device):
+        model = make().to(device)
+        return [step(model, batch(device)) for _ in range(STEPS)], model
+
+    return scenario
+
+
+class Deep(nn.Sequential):
+    """Saves enough tensors for its calls to lease GPU memory."""
+
+    def __init__(self):
+        super().__init__(*(layer for _ in range(40) for layer in (nn.Linear(4, 4), nn.Tanh())))
+        self.insert(3, nn.Dropout(0.1))
+
+
+each_size = pytest.mark.parametrize("make", [Net, Deep])
+
+
+@each_size
+def test_several_calls_before_one_backward(device, make):
+    def step(model, x):
+        (model(x).sum() + model(x * 2).square().sum() - model(x.sin()).exp().sum()).backward()
+
+    compare(repeated(step, make), device, make.__name__, LAST_BITS)
+
+
+@each_size
+def test_backward_passes_out_of_order_and_retained(device, make):
+    def step(model, x):
+        first, _, second = model(x), model(x + 1), model(-x)
+        first.sum().backward(retain_graph=True)
+        model(x * 3)
+        second.square().sum().backward()
+        first.exp().sum().backward()
+        return [p.grad.clone() for p in model.parameters()]
+
+    compare(repeated(step, make), device, make.__name__, LAST_BITS)
+
+
+def test_kept_gradients_are_never_overwritten(device):
+    def step(model, x):
+        model.zero_grad()
+        model(x).square().sum().backward()
+        return [p.grad for p in model.parameters()]
+
+    compare(repeated(step), device, "Net")
+
+
+def test_a_recurrent_cell_unrolled(device):
+    def step(cell, x):
+        hidden = x
+        for _ in range(6):
+            hidden = cell(x, hidden)
+        hidden.sum().backward()
+
+    compare(repeated(step, lambda: nn.GRUCell(4, 4)), device, "GRUCell", LAST_BITS)
+
+
+@each_size
+def test_autograd_grad_of_some_inputs(device, make):
+    def step(model, x):
+        x.requires_grad_()
+        weights = list(model.parameters())
+        return [torch.autograd.grad(model(x).square().sum(), of) for of in (x, weights, weights[2])]
+
+    compare(repeated(step, make), device, make.__name__)
+
+
+@each_size
+def test_gradient_penalty(device, make):
+    def step(model, x):
+        mixed = (x.requires_grad_() * 0.5).sin()
+        score = model(mixed).sum()
+        (slope,) = torch.autograd.grad(score, mixed, create_graph=True)
+        (score + model(x).mean() + slope.square().sum()).backward()
+        return slope, x.grad
+
+    compare(repeated(step, make), device, make.__name__, LAST_BITS)
+
+
+def test_third_order_and_gradients_of_weight_gradients(device):
+    def step(model, x):
+        value = model(x).square().sum()
+        for _ in range(2):
+            grads = torch.autograd.grad(value, list(model.parameters()), create_graph=True)
+            value = sum(grad.square().sum() for grad in grads) / 100
+        value.backward()
+
+    compare(repeated(step), device, "Net", 1e-10)
+
+
+def test_a_changing_float_in_a_gradient_penalty(device):
+    def scenario(device):
+        model = Net(lambda self, h, a: a * h.square() + (1 - a) * h).to(device)
+        for step in range(STEPS):
+            x = batch(device).requires_grad_()
+            (slope,) = torch.autograd.grad(model(x, step / 19).sum(), x, create_graph=True)
+            slope.square().sum().backward()
+        return model
+
+    compare(scenario, device, "Net", LAST_BITS)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.left, self.right, self.unused = (nn.Linear(4, 4) for _ in range(4))
+
+    def forward(self, x):
+        early = self.trunk(x).tanh()
+        feature = early.sin()
+        return self.left(feature) + early, self.right(feature), feature
+
+
+def test_unused_outputs_and_parameters_get_no_gradient(device):
+    def step(model, x):
+        model.zero_grad()
+        model(x)[0].sum().backward()
+        return [p.grad for p in model.parameters()]
+
+    compare(repeated(step, Heads), device, "Heads", LAST_BITS)
+
+
+def test_an_output_that_feeds_another_sees_its_whole_gradient(device):
+    def step(model, x):
+        left, right, feature = model(x)
+        seen = []
+        feature.register_hook(lambda grad: seen.append(grad) or grad * 2)
+        loss = left.square().sum() + right.sum() + feature.sum()
+        (slope,) = torch.autograd.grad(loss, feature, create_graph=True)
+        (loss + slope.square().sum()).backward()
+        return seen, slope
+
+    compare(repeated(step, Heads), device, "Heads", LAST_BITS)
+
+
+def test_an_activation_stored_by_a_hook_has_its_gradient(device):
+    def scenario(device):
+        model, store = Net().to(device), {}
+        model.norm.register_forward_hook(lambda module, args, out: store.update(hidden=out))
+        return [
+            torch.autograd.grad(model(batch(device)).square().sum(), store["hidden"])
+            for _ in range(STEPS)
+        ]
+
+    compare(scenario, device, "Net", LAST_BITS)
+
+
+class Sides(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = Net(), Net()
+
+    def forward(self, a, b):
+        return self.left(a), self.right(b)
+
+
+def test_independent_outputs_have_independent_backward_passes(device):
+    def step(model, x):
+        x.requires_grad_()
+        for inputs in ((x.sin(), x.cos()), (x.detach(), x.detach() + 1)):
+            for out in model(*inputs):
+                out.square().sum().backward()
+        return x.grad
+
+    compare(repeated(step, Sides), device, "Sides", LAST_BITS)
+
+
+def test_parameter_hooks_fire_once_and_only_with_a_gradient(device):
+    def scenario(device):
+        model, seen = Heads().to(device), []
+        for step in range(2 * STEPS):
+            if step == 8:
+                for p in model.parameters():
+                    p.register_hook(lambda grad: seen.append(round(grad.sum().item(), 9)))
+            model(batch(device))[0].sum().backward()
+        return model, sorted(seen)
+
+    compare(scenario, device, "Heads", LAST_BITS)
+
+
+def error_of(action):
+    with pytest.raises(RuntimeError) as caught:
+        action()
+    return str(caught.value)[:50]
+
+
+def test_a_second_backward_raises(device):
+    def step(model, x):
+        loss = model(x).sum()
+        loss.backward()
+        return error_of(loss.backward)
+
+    compare(repeated(step), device, "Net")
+
+
+@pytest.mark.parametrize("victim", ["weight", "input", "output"])
+def test_changing_a_saved_tensor_raises(device, victim):
+    def step(model, x):
+        model(x).sum().backward()
+        out = model(x)
+        with torch.no_grad():
+            {"weight": model[1].weight, "input": x, "output": out}[victim].mul_(1.01)
+        message = error_of(out.sum().backward)
+        model.zero_grad()
+        return message
+
+    def make():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Sigmoid())
+
+    compare(repeated(step, make), device, "Sequential")
+
+
+def test_changing_an_unsaved_tensor_is_fine(device):
+    def step(model, x):
+        hidden = x.requires_grad_() * 2
+        hidden += model(hidden).relu_().sum()
+        (slope,) = torch.autograd.grad(hidden.square().sum(), x, create_graph=True)
+        slope.sum().backward()
+        return x.grad
+
+    compare(repeated(step, lambda: nn.Sequential(nn.Tanh(), Net())), device, "Sequential", 1e-10)
+
+
+class Reverse(torch.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -Reverse.strength * grad
+
+
+def test_a_custom_function_keeps_its_python_backward(device):
+    def scenario(device):
+        model = Net(lambda self, h: Reverse.apply(h)).to(device)
+        return train(model, device, lambda step: setattr(Reverse, "strength", 1 + step // 9))
+
+    compare(scenario, device, "Linear")
+    assert "Reverse" in entry("Net").reason
+
+
+ODD = {
+    "data": lambda self, h: h * h.data + (h.round() - h).detach(),
+    "view in place": lambda self, h: (y := h * 2, y[:, 1:3].mul_(h[:, :2]))[0],
+    "no grad": lambda self, h: h * torch.no_grad()(torch.sin)(h),
+    "prod": lambda self, h: h * h.prod(1, keepdim=True),
+    "singular values": lambda self, h: h * torch.linalg.svdvals(h).sum(),
+    "complex": lambda self, h: torch.fft.irfft(torch.fft.rfft(h) * torch.fft.rfft(h.sin())),
+    "hook": lambda self, h: (h.register_hook(lambda grad: grad * 0.5), h)[1],
+    "inner gradient": lambda self, h: torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0],
+    "checkpoint": lambda self, h: checkpoint(nn.Dropout(), h, use_reentrant=False),
+    "reentrant": lambda self, h: checkpoint(self.norm, h, use_reentrant=True),
+    "vmap": lambda self, h: torch.vmap(torch.sin)(h),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_unusual_graphs(device, name):
+    compare(lambda device: train(Net(ODD[name]).to(device), device), device, "SGD", LAST_BITS)
+
+
+def test_batched_gradients(device):
+    def step(model, x):
+        return torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+    compare(repeated(step, lambda: Net().eval()), device, "Net", LAST_BITS)
+
+
+def test_a_sparse_gradient(device):
+    def scenario(device):
+        model = nn.Sequential(nn.Embedding(9, 4, sparse=True), Net()).to(device)
+        for _ in range(STEPS):
+            model(torch.randint(9, (5,)).to(device)).square().sum().backward()
+        return model[0].weight.grad.to_dense(), model[1]
+
+    compare(scenario, device, "Sequential", LAST_BITS)
