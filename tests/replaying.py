@@ -49,7 +49,16 @@ def entry(name):
     return total
 
 
-def compare(scenario, device, replayed=(), tolerance=0.0, dtype=torch.float64, share=0.5, **options):
+def compare(
+    scenario,
+    device,
+    replayed=(),
+    tolerance=0.0,
+    dtype=torch.float64,
+    share=0.5,
+    may_fail=False,
+    **options,
+):
     """The scenario's results and random streams must match, with `replayed` really replayed."""
 
     def run():
@@ -63,7 +72,7 @@ def compare(scenario, device, replayed=(), tolerance=0.0, dtype=torch.float64, s
         actual = run()
     assert_same(actual, expected, tolerance)
     for found in ledger.entries():
-        assert "could not be" not in (found.reason or ""), found
+        assert may_fail or "could not be" not in (found.reason or ""), found
         assert "no guard saw" not in (found.reason or ""), found
     for name in [replayed] if isinstance(replayed, str) else replayed:
         found = entry(name)

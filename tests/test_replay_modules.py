@@ -32,7 +32,9 @@ def sequential(*layers):
 
 
 LAYERS = {
-    "dropout": sequential(lambda: nn.Linear(4, 8), lambda: nn.Dropout(0.3), lambda: nn.Linear(8, 2)),
+    "dropout": sequential(
+        lambda: nn.Linear(4, 8), lambda: nn.Dropout(0.3), lambda: nn.Linear(8, 2)
+    ),
     "in place": sequential(lambda: nn.Linear(4, 8), lambda: nn.ReLU(True), nn.Hardtanh, nn.SiLU),
     "saves a copy": sequential(lambda: nn.Linear(4, 8), lambda: nn.SiLU(inplace=True)),
     "spectral hook": sequential(lambda: nn.utils.spectral_norm(nn.Linear(4, 8)), nn.Tanh),

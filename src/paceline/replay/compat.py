@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def is_operator_lookup(code: CodeType) -> bool:
+    """Torch runs this Python to fill a cache, when a dispatch mode first meets an operation."""
+    return code.co_name == "__getattr__" and code.co_filename == torch._ops.__file__
 
 
 def schema(op: Any) -> Any:

@@ -36,7 +36,9 @@ def take_apart(obj: Any) -> tuple[Layout, list[Any]] | None:
     else:
         return None
     attributes = kinds.instance_dict(obj) or {}
-    slots = {name: value for name in _slots(cls) if (value := _slot(obj, name)) is not kinds.MISSING}
+    slots = {
+        name: value for name in _slots(cls) if (value := _slot(obj, name)) is not kinds.MISSING
+    }
     layout = Layout(cls, keys, tuple(attributes), tuple(slots))
     return layout, [*parts, *attributes.values(), *slots.values()]
 

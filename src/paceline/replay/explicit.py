@@ -13,7 +13,9 @@ _REGIONS = (torch.nn.Module, torch.optim.Optimizer)
 
 
 def _is_object(target: Any) -> bool:
-    return isinstance(target, _REGIONS) or (isinstance(target, type) and issubclass(target, _REGIONS))
+    return isinstance(target, _REGIONS) or (
+        isinstance(target, type) and issubclass(target, _REGIONS)
+    )
 
 
 def _check(target: Any, verb: str) -> None:

@@ -72,7 +72,9 @@ def plan(tape: Tape, recorder: Recorder, arguments: int, stored: list[int]) -> l
             raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[slot]))
     # Apart, so that a float that changes at every call does not cost a wait for the GPU.
     from_tensors = _descendants(tape, set(recorder.read_at))
-    groups = [[e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)]
+    groups = [
+        [e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)
+    ]
     return [Lookahead(tape, group) for group in groups if group]
 
 

@@ -113,7 +113,9 @@ def _replace(owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
     def restore() -> None:
-        if vars(owner).get(name) is value:  # or else someone has wrapped ours, which now does nothing
+        if (
+            vars(owner).get(name) is value
+        ):  # or else someone has wrapped ours, which now does nothing
             setattr(owner, name, original)
 
     _undo.callback(restore)

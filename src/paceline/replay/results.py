@@ -38,7 +38,9 @@ class Results:
     attributes: list[tuple[int, dict[str, int]]] = field(default_factory=list)  # of new tensors
     stored_numbers: list[int] = field(default_factory=list)
 
-    def build(self, inputs: Sequence[Any], outputs: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    def build(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], given: Sequence[Any]
+    ) -> list[Any]:
         scope = Scope([], inputs, outputs, given)
         for step in self.steps:
             scope.built.append(step(scope))

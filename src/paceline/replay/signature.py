@@ -58,7 +58,9 @@ class Arguments:
             self.key.append(position)
             return
         if not compat.is_ordinary(tensor):
-            raise Refusal("takes a tensor that is not a plain dense one on the CPU or a CUDA device")
+            raise Refusal(
+                "takes a tensor that is not a plain dense one on the CPU or a CUDA device"
+            )
         self.tensors.append(tensor)
         self.key.append((*form(tensor), type(tensor), tensor.is_leaf, tensor.is_inference()))
 

@@ -30,7 +30,9 @@ class Variant:
         self._joint: attach.Joint | None = None
         self._visible = Visible(None)
 
-    def replay(self, inputs: list[Any], arguments: Arguments, sample: Sample | None) -> tuple[Any, Ran]:
+    def replay(
+        self, inputs: list[Any], arguments: Arguments, sample: Sample | None
+    ) -> tuple[Any, Ran]:
         """Do all that the call would. A `Refusal` means that nothing has changed."""
         recording = self.recording
         if self.is_ready:

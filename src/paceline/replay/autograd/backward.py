@@ -98,7 +98,9 @@ def _derive(
     create_graph = torch.is_grad_enabled()
     given = [grad for grad in grads if grad is not None]
     # Distinct objects, since the next call's gradients need not be one tensor as these may be.
-    seeds = template.stand_ins(given) if create_graph else [g.detach() if record else g for g in given]
+    seeds = (
+        template.stand_ins(given) if create_graph else [g.detach() if record else g for g in given]
+    )
     recorder = Recorder()
     if record:
         for seed in seeds:

@@ -96,7 +96,11 @@ class _Run:
         compat.set_grad_enabled(op.grad)
         op.run(self.env)
         for slot in op.outs:
-            if slot is not None and self.values[slot] is None and isinstance(self.env[slot], Tensor):
+            if (
+                slot is not None
+                and self.values[slot] is None
+                and isinstance(self.env[slot], Tensor)
+            ):
                 self._describe(slot)
         for tensor, box in self._packed:
             slot = self._slot_of(tensor, op)

@@ -61,7 +61,9 @@ class Segment:
         supply: Callable[[Saved], Tensor],
         create_graph: bool,
     ) -> list[Tensor | None]:
-        given = [(root, grad) for root, grad in zip(self.roots, grads, strict=True) if grad is not None]
+        given = [
+            (root, grad) for root, grad in zip(self.roots, grads, strict=True) if grad is not None
+        ]
         leaves = [leaf for leaf, want in zip(self.leaves, wanted, strict=True) if want]
         with _stopped_at(self.below):
             previous, _local.supply = getattr(_local, "supply", None), supply

@@ -13,13 +13,17 @@ def allocate(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device, skew: int
 ) -> Tensor:
     """An uninitialised tensor that starts `skew` bytes past an aligned address."""
-    span = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+    span = (
+        0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+    )
     storage = torch.UntypedStorage(skew + span * dtype.itemsize, device=device)
     return compat.over(storage, dtype, skew // dtype.itemsize, shape, stride)
 
 
 def like(tensor: Tensor) -> Tensor:
-    return allocate(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment(tensor))
+    return allocate(
+        tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment(tensor)
+    )
 
 
 def copy(target: Tensor, source: Tensor) -> None:

@@ -40,6 +40,8 @@ def call(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
     state, cls = at.state, type(function)
     if cls is types.FunctionType:
         return None
+    if function is isinstance:  # by far the most frequent
+        return _class_of(at, args, kwargs)
     if cls is types.MethodType:
         return call(at, function.__func__, [function.__self__, *args], kwargs)
     if cls is functools.partial:
@@ -56,7 +58,9 @@ def call(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
             return None
     native, bound = natives.identify(function, args)
     if native.owner in _ARITHMETIC and not kwargs and state.numbers.can_compute(args):
-        if natives.effect(native) is Effect.PURE and (native.name or function in (float, int, bool)):
+        if natives.effect(native) is Effect.PURE and (
+            native.name or function in (float, int, bool)
+        ):
             return at.then(functools.partial(state.numbers.computed, function, args), args)
     args, at.feeds_native = bound, True
     special = _SPECIAL.get(native)
@@ -72,7 +76,9 @@ def _is_python_function(found: Any) -> bool:
     return isinstance(found, types.FunctionType | staticmethod)
 
 
-def _by_effect(at: "Cursor", function: Any, native: Native, args: list[Any], kwargs: Kwargs) -> None:
+def _by_effect(
+    at: "Cursor", function: Any, native: Native, args: list[Any], kwargs: Kwargs
+) -> None:
     state, effect = at.state, natives.effect(native)
     everything = [*args, *kwargs.values()]
     if effect is None:
@@ -126,7 +132,9 @@ def _look_up(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> No
         if kinds.is_tensor(item):
             raise Refusal(f"passes a tensor to {function.__name__}, which remembers or inspects it")
         objects.use(at.state, item)
-    if type(function).__name__ in ("weakref", "ReferenceType") and not at.state.is_external(function):
+    if type(function).__name__ in ("weakref", "ReferenceType") and not at.state.is_external(
+        function
+    ):
         return
     place = places.result(function, tuple(args), kwargs)
     at.then(lambda result: at.state.read(place, result))
@@ -177,7 +185,7 @@ def _native_setattr(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 def _class_of(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     if len(args) == 3:
         raise Refusal("defines a class")
-    at.state.lookup(at.state.class_of(args[0]), "__class__")
+    at.state.class_of(args[0])
 
 
 def _len(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
@@ -248,7 +256,7 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
             *(object.__setattr__, object.__delattr__, type.__setattr__, type.__delattr__),
             *(types.ModuleType.__setattr__, types.SimpleNamespace.__setattr__),
         ),
-        _class_of: (isinstance, type),
+        _class_of: (type,),
         _len: (len,),
         _vars: (vars,),
         _globals: (builtins.globals,),

@@ -220,9 +220,13 @@ def identify(function: Any, args: list[Any]) -> tuple[Native, list[Any]]:
     if not isinstance(function, types.BuiltinFunctionType):
         return Native(_class_name(type(function)), "__call__"), [function, *args]
     bound, name = function.__self__, function.__name__
-    if isinstance(bound, type):
+    if isinstance(bound, type) and not _defines_natively(type, name):
         return Native(_class_name(kinds.native_base(bound)), name), args
-    if function.__module__ is None and bound is not None and not isinstance(bound, types.ModuleType):
+    if (
+        function.__module__ is None
+        and bound is not None
+        and not isinstance(bound, types.ModuleType)
+    ):
         owner = next(cls for cls in type(bound).__mro__ if _defines_natively(cls, name))
         return Native(_class_name(owner), name), [bound, *args]
     if args and type(type(args[0])).__name__ == "pybind11_type" and hasattr(type(args[0]), name):

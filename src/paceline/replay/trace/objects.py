@@ -91,8 +91,10 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
 
 
 def _is_native_property(found: Any) -> bool:
-    return isinstance(found, property) and type(found.fget).__module__ == "builtins" and (
-        type(found.fget) is not types.FunctionType
+    return (
+        isinstance(found, property)
+        and type(found.fget).__module__ == "builtins"
+        and (type(found.fget) is not types.FunctionType)
     )
 
 
@@ -260,6 +262,8 @@ def _is_stable(obj: Any, base: type) -> bool:
 
 def use(state: State, obj: Any, pin: bool = True) -> None:
     """Native code may look at anything inside `obj`; with `pin`, at its floats' values too."""
+    if type(obj) in kinds.ATOMS:
+        return state.numbers.pin(obj) if pin else None
     todo, seen = [obj], set()
     while todo:
         item = todo.pop()
@@ -271,6 +275,7 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
             iterate(state, item)
             if _shows_its_parts(kinds.native_base(type(item))):
                 todo += gc.get_referents(item)
+    return None
 
 
 @functools.cache

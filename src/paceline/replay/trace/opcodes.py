@@ -5,6 +5,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from paceline.replay import kinds, places
@@ -95,8 +96,11 @@ def _unknown(at: "Cursor", instruction: dis.Instruction) -> None:
 
 
 def _load_global(at: "Cursor", instruction: dis.Instruction) -> None:
-    if at.state.read(places.item(at.frame.f_globals, instruction.argval)) is MISSING:
-        at.state.read(places.item(at.frame.f_builtins, instruction.argval))
+    state, scope, name = at.state, at.frame.f_globals, instruction.argval
+    if (id(scope), (name,)) not in state.followed:
+        state.followed.add((id(scope), (name,)))
+        if state.read(places.item(scope, name)) is MISSING:
+            state.read(places.item(at.frame.f_builtins, name))
 
 
 def _store_global(at: "Cursor", instruction: dis.Instruction) -> None:
@@ -267,7 +271,9 @@ def _binary(symbol: str, in_place: bool, at: "Cursor", instruction: dis.Instruct
         torch_calls.operation(at, function.__name__ if function else "operator", operands, {})
     else:
         left = operands[0]
-        mutable = kinds.native_base(type(left)) in kinds.CONTAINERS or hasattr(type(left), "__iadd__")
+        mutable = kinds.native_base(type(left)) in kinds.CONTAINERS or hasattr(
+            type(left), "__iadd__"
+        )
         if in_place and mutable and kinds.native_base(type(left)) is not object:
             objects.mutate(state, left)
         joins = symbol in ("+", "*") and all(type(item) in (list, tuple, int) for item in operands)
@@ -282,13 +288,15 @@ def _call(at: "Cursor", instruction: dis.Instruction) -> None:
     has_names = name.endswith("_KW")
     count = (instruction.arg or 0) + (1 if name.startswith("CALL_FUNCTION") else 2)
     names, at.keywords = (at.peek(1) if has_names else at.keywords), ()
-    function, *args = [
-        item
-        for depth in range(count + has_names, has_names, -1)
-        if (item := at.peek(depth)) is not NULL
-    ]
-    split = len(args) - len(names)
-    calls.call(at, function, args[:split], dict(zip(names, args[split:], strict=True)))
+    depth = count + has_names
+    if (function := at.peek(depth)) is NULL:
+        depth -= 1
+        function = at.peek(depth)
+    if type(function) is FunctionType:
+        return
+    args = [item for d in range(depth - 1, has_names, -1) if (item := at.peek(d)) is not NULL]
+    kwargs = {name: args.pop() for name in reversed(names)}
+    calls.call(at, function, args, dict(reversed(kwargs.items())) if kwargs else kwargs)
 
 
 def _keywords(at: "Cursor", instruction: dis.Instruction) -> None:

@@ -59,12 +59,14 @@ class State:
         self.writes: dict[Hashable, tuple[Target, Where | None]] = {}
         self.external: dict[int, Any] = {}
         self.arguments = {id(item): i for i, item in enumerate(arguments.containers)}
+        # Attributes of external objects, and globals, that need no second look: by id and name.
+        self.followed: set[tuple[int, Any]] = set()
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
         self._seen: set[Hashable] = set()
         self._before: dict[int, _Before] = {}
         self._mutated: dict[int, Where | None] = {}
-        self._found: dict[tuple[type, str], Any] = {}
+        self._found: dict[tuple[type, str, bool], Any] = {}
         self._typed: set[int] = {id(root)}  # the signature has the root's class
         self._dicts: dict[int, dict[str, Any] | None] = {}
         self._argument_dicts = {id(kinds.instance_dict(item)) for item in arguments.containers}
@@ -118,8 +120,8 @@ class State:
 
     def lookup(self, cls: type, name: str, everywhere: bool = False) -> Any:
         """Find and guard a class attribute; `everywhere` guards overridden ones too."""
-        if not everywhere and (cls, name) in self._found:
-            return self._found[cls, name]
+        if (cls, name, everywhere) in self._found:
+            return self._found[cls, name, everywhere]
         found = MISSING
         if kinds.is_mutable_class(cls):
             self.read(places.field(cls, "__mro__"))
@@ -131,7 +133,7 @@ class State:
             found = value if found is MISSING else found
             if found is not MISSING and not everywhere:
                 break
-        self._found[cls, name] = found
+        self._found[cls, name, everywhere] = found
         return found
 
     def class_of(self, obj: Any) -> type:
@@ -192,6 +194,7 @@ class State:
         self.writes[token] = (target, self.where())
         if isinstance(target.holder, type):
             self._found.clear()
+            self.followed.clear()
 
     def write_item(self, container: Any, key: Any) -> None:
         self._remember(container)

@@ -29,12 +29,12 @@ class _Step(NamedTuple):
 class _Code:
     steps: dict[int, _Step]
     local_count: int
-    floats: list[float]
     is_users: bool
     is_generator: bool
 
 
-def _prepare(code: CodeType) -> _Code:
+@functools.lru_cache(maxsize=4096)
+def _prepared(code: CodeType, filename: str) -> _Code:
     steps: dict[int, _Step] = {}
     successor = None
     for offset, (instruction, depth) in reversed(frames.instructions(code).items()):
@@ -45,10 +45,9 @@ def _prepare(code: CodeType) -> _Code:
         handler = opcodes.handler(instruction)
         steps[offset] = _Step(handler, instruction, depth, successor)
         successor = successor if handler is None else offset
-    floats = [item for item in flatten(code.co_consts) if type(item) is float]
     generator = bool(code.co_flags & inspect.CO_GENERATOR)
     count = len(frames.local_names(code))
-    return _Code(steps, count, floats, is_users(code.co_filename), generator)
+    return _Code(steps, count, is_users(filename), generator)
 
 
 class Tracer:
@@ -92,18 +91,32 @@ class Tracer:
             self.recorder.refuse(Refusal(refusal.reason, refusal.where or self.where()))
         compat.remove_mode(self.recorder)
 
+    def _ignore(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "return":
+            self.recorder.busy = False
+
+    def _meet(self, code: CodeType) -> None:
+        if skipping.names_code(code):
+            raise Refusal(f"calls {code.co_name}, which is skipped")
+        self._codes[id(code)] = (code, _prepared(code, code.co_filename))
+        for number in flatten(code.co_consts):
+            if type(number) is float:
+                self.state.numbers.constant(number)
+
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if self.recorder.busy or self.recorder.refusal is not None:
             return None
         code = frame.f_code
         if code.co_filename.startswith(OWN_CODE):
             return None
+        if compat.is_operator_lookup(code):
+            self.recorder.busy, frame.f_trace_lines = True, False
+            return self._ignore
         try:
             if id(code) not in self._codes:
-                self._codes[id(code)] = (code, _prepare(code))
+                self._meet(code)
             self.current = Cursor(self, frame, self._codes[id(code)][1])
-            with compat.no_function_modes():
-                self.current.enter()
+            self.current.enter()
         except Exception as error:
             self.stop(error)
             return None
@@ -124,6 +137,8 @@ class Cursor:
         self.user: FrameType | None = frame if code.is_users else None
         self.keywords: tuple[str, ...] = ()
         self.feeds_native = False  # whether native code gets what this instruction's callees return
+        self._steps = code.steps
+        self._recorder = tracer.recorder
         self._top = 0
         self._expected: int | None = None
         self._then: Callable[[Any], Any] | None = None
@@ -134,11 +149,7 @@ class Cursor:
         code, state = self.frame.f_code, self.state
         if self.parent is not None:
             self.user = self.user or self.parent.user
-        self.tracer.recorder.offer = None
-        if skipping.names_code(code):
-            raise Refusal(f"calls {code.co_name}, which is skipped")
-        for number in self.code.floats:
-            state.numbers.constant(number)
+        self._recorder.offer = None
         if code.co_argcount and code.co_name.startswith("__"):
             # No instruction names a special method that Python calls by itself.
             first = self.view.item(0)
@@ -146,49 +157,42 @@ class Cursor:
                 first = self.frame.f_locals.get(code.co_varnames[0], frames.NULL)
             if first is not frames.NULL:
                 state.lookup(state.class_of(first), code.co_name)
-        if any(self.view.address(i) == id(self.frame.f_back) for i in range(code.co_argcount)):
+        if code.co_argcount and self.view.address(code.co_argcount - 1) == id(self.frame.f_back):
             raise Refusal("was interrupted by a signal handler")
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
-        if event == "opcode":
-            step = self.code.steps.get(frame.f_lasti)
-            if step is None or (step.handler is None and self._then is None):
-                return
-        elif event == "line":
+        """Runs before every instruction, so it is written for speed."""
+        step = self._steps.get(frame.f_lasti) if event == "opcode" else None
+        if step is not None and step[0] is None and self._then is None:
             return
-        if self.tracer.recorder.refusal is not None:
+        if self._recorder.refusal is not None:
             frame.f_trace = None
             self.tracer.stop()
             return
         try:
-            with compat.no_function_modes():
-                if event == "opcode":
-                    assert step is not None
-                    self._step(step, frame.f_lasti)
-                elif event == "return":
-                    self._leave(arg)
-                else:
-                    self._fail()
+            if step is not None:
+                handler, instruction, depth, successor = step
+                self._top = self.view.top(depth)
+                if self._then is not None:
+                    then, self._then, self._operands = self._then, None, ()
+                    then(self.peek(1))
+                if handler is not None:
+                    if self._expected is not None and self._expected != frame.f_lasti:
+                        raise Refusal("ran instructions that Python did not report to the tracer")
+                    self._expected, self.feeds_native = successor, False
+                    handler(self, instruction)
+            elif event == "return":
+                self._leave(arg)
+            elif event == "exception":
+                self._fail()
         except Exception as error:
             self.tracer.stop(error)
-
-    def _step(self, step: _Step, offset: int) -> None:
-        self._top = self.view.top(step.depth)
-        if self._then is not None:
-            then, self._then, self._operands = self._then, None, ()
-            then(self.peek(1))
-        if step.handler is not None:
-            if self._expected is not None and self._expected != offset:
-                raise Refusal("ran instructions that Python did not report to the tracer")
-            self._expected = step.successor
-            self.feeds_native = False
-            step.handler(self, step.instruction)
 
     def _leave(self, result: Any) -> None:
         parent = self.tracer.current = self.parent
         self.frame.f_trace = None  # which refers to this cursor, and so to the frame itself
         if parent is not None:
-            self.tracer.recorder.offer = parent._offer
+            self._recorder.offer = parent._offer
             if self.code.is_generator or parent.feeds_native:
                 objects.use(self.state, result)
 
@@ -196,9 +200,9 @@ class Cursor:
         """An exception has no result to follow, so its operands must not change."""
         if self._offer is not None:
             for slot in self._offer.slots():
-                self.tracer.recorder.pin(slot)
+                self._recorder.pin(slot)
         objects.use(self.state, self._operands)
-        self._expected = self._then = self._offer = self.tracer.recorder.offer = None
+        self._expected = self._then = self._offer = self._recorder.offer = None
 
     def peek(self, depth: int) -> Any:
         return self.view.item(self._top - depth)
@@ -208,15 +212,19 @@ class Cursor:
         self._then, self._operands = callback, operands
 
     def get_attribute(self, obj: Any, name: str) -> None:
-        objects.get_attribute(self.state, obj, name)
+        state = self.state
+        if (id(obj), name) not in state.followed:
+            objects.get_attribute(state, obj, name)
+            if id(obj) in state.external:
+                state.followed.add((id(obj), name))
         if name == "data" and kinds.is_tensor(obj):
-            self.then(functools.partial(_mark_data, self.tracer.recorder))
+            self.then(functools.partial(_mark_data, self._recorder))
 
     def offer(self, offer: Offer | None) -> None:
         """Let the recorder recognise changing floats in this instruction's operations."""
         if offer is None:
             return
-        recorder = self.tracer.recorder
+        recorder = self._recorder
         self._offer = recorder.offer = offer
         start = len(recorder.used_numbers)
 
@@ -234,7 +242,7 @@ class Cursor:
 
     def follow_read(self) -> None:
         """The float that this instruction reads from a tensor may change from call to call."""
-        recorder = self.tracer.recorder
+        recorder = self._recorder
         start = len(recorder.expectations)
 
         def bind(result: Any) -> None:
@@ -247,7 +255,7 @@ class Cursor:
 
     def follow_constructor(self, number: float, slot: int) -> None:
         """This instruction makes a tensor of a changing float."""
-        recorder = self.tracer.recorder
+        recorder = self._recorder
 
         def replace(result: Any) -> None:
             recorder.make_variable(result, slot)

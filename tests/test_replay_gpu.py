@@ -1,0 +1,178 @@
+"""What only a GPU can show: failed captures, memory, and other people's graphs."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from replaying import STEPS, Net, batch, compare, enabled, entry, train
+from torch import nn
+
+from paceline.replay import ledger
+from paceline.replay.backends import capture, pools
+
+pytestmark = pytest.mark.gpu
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def empty_card(monkeypatch):
+    monkeypatch.setattr(pools, "script_has_graphs", False)
+    gc.collect()
+    torch.cuda.empty_cache()
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def dropping(device):
+    return train(Net(lambda self, h: torch.dropout(h, 0.3, True)).to(device), device)
+
+
+def test_an_operation_that_breaks_capture_runs_between_graphs(monkeypatch):
+    run = capture.Op.run
+
+    def wait_in_tanh(op, env):
+        if op.func is torch.ops.aten.tanh.default:
+            torch.cuda.current_stream().synchronize()
+        run(op, env)
+
+    monkeypatch.setattr(capture.Op, "run", wait_in_tanh)
+    compare(dropping, "cuda", "Net")
+
+
+def test_a_failed_capture_leaves_random_numbers_and_results_intact(monkeypatch):
+    def wait(*args):
+        torch.cuda.current_stream().synchronize()
+
+    monkeypatch.setattr(capture._Builder, "_give_outputs", wait)
+    compare(dropping, "cuda", may_fail=True)
+    assert "could not be captured" in entry("Net").reason
+
+
+def wide():
+    """Keeps 640 MiB of activations for a batch of 16,384."""
+    return nn.Sequential(*(m for _ in range(20) for m in (nn.Linear(512, 512), nn.Tanh()))).cuda()
+
+
+def wide_step(model, rows=16384):
+    model(torch.randn(rows, 512, device="cuda")).square().mean().backward()
+
+
+@contextlib.contextmanager
+def memory_cap(limit):
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(limit / total)
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("slack", [1.0, 1.1, 1.5])
+def test_a_script_that_only_just_fits_still_finishes(slack):
+    def scenario(device):
+        model = wide()
+        for step in range(3 * STEPS):
+            wide_step(model, 16384 if step % STEPS else 16000)
+        return model
+
+    torch.cuda.reset_peak_memory_stats()
+    with enabled("off"):
+        scenario("cuda")
+    with memory_cap(torch.cuda.max_memory_reserved() * slack + 32 * MIB):
+        compare(scenario, "cuda", dtype=torch.float32)
+    assert entry("Sequential").replayed or "memory" in entry("Sequential").reason
+
+
+def test_a_script_that_catches_out_of_memory_finds_the_graphs_freed():
+    with enabled():
+        model = wide()
+        for _ in range(6):
+            wide_step(model)
+        assert entry("Sequential").backend == "cuda-graph"
+        with memory_cap(torch.cuda.memory_reserved() + 128 * MIB):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                torch.empty(600 * MIB, dtype=torch.uint8, device="cuda")
+            assert torch.empty(600 * MIB, dtype=torch.uint8, device="cuda").numel()
+
+
+def test_models_that_take_turns_share_memory_and_disable_frees_it():
+    before = torch.cuda.memory_reserved()
+    with enabled():
+        models = [wide() for _ in range(3)]
+        for _ in range(30):
+            for model in models:
+                wide_step(model)
+        assert entry("Sequential").backend == "cuda-graph"
+        assert len(pools.of(0).leasable) == 1
+    del model, models
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 256 * MIB
+
+
+def test_the_scripts_own_graph_is_left_alone():
+    def scenario(device):
+        model, other, x = Net().cuda(), Net().cuda(), batch(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(6):
+                step()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        for _ in range(STEPS):
+            graph.replay()
+            other(x).sum().backward()
+        return model, other
+
+    compare(scenario, "cuda")
+    assert any("own CUDA graph" in (found.reason or "") for found in ledger.entries())
+
+
+def test_a_side_stream_and_a_pinning_loader():
+    def scenario(device):
+        model, side, seen = Net().cuda(), torch.cuda.Stream(), []
+        loader = torch.utils.data.DataLoader(
+            torch.randn(200, 4), batch_size=5, num_workers=1, pin_memory=True
+        )
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for x in loader:
+                seen.append(model(x.cuda(non_blocking=True)))
+                seen[-1].sum().backward()
+        torch.cuda.synchronize()
+        return model, seen
+
+    compare(scenario, "cuda", "Net")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_flash_attention_and_embeddings_under_autocast(dtype):
+    def scenario(device):
+        layer = nn.TransformerEncoderLayer(64, 2, 32, 0.1, batch_first=True)
+        model, seen = nn.Sequential(nn.Embedding(50, 64), layer).cuda(), []
+        for _ in range(STEPS):
+            with torch.autocast("cuda", dtype):
+                seen.append(model(torch.randint(50, (128, 32)).cuda()))
+            seen[-1].sin().mean().backward()
+        return model, seen
+
+    compare(scenario, "cuda", "Sequential", 1e-4, torch.float32)
+
+
+def test_a_recurrent_layer():
+    def scenario(device):
+        model = nn.LSTM(4, 4, 2).cuda()
+        for _ in range(STEPS):
+            model(torch.randn(3, 2, 4).cuda())[0].sum().backward()
+        return model
+
+    compare(scenario, "cuda")
+    assert entry("LSTM").reason or entry("LSTM").replayed
