@@ -30,8 +30,10 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def is_operator_lookup(code: CodeType) -> bool:
-    """Torch runs this Python to fill a cache, when a dispatch mode first meets an operation."""
-    return code.co_name == "__getattr__" and code.co_filename == torch._ops.__file__
+    """Whether torch runs this Python only to hand an operation to a dispatch mode."""
+    if code.co_name == "__getattr__":
+        return code.co_filename == torch._ops.__file__
+    return code is torch._library.simple_registry.find_torch_dispatch_rule.__code__
 
 
 def schema(op: Any) -> Any:
@@ -44,13 +46,13 @@ def direct(op: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def is_composite(op: Any, device_type: str) -> bool:
+def is_composite(op: Any, on_gpu: bool) -> bool:
     """Whether `op` is merely other operations. Modes see those only in inference mode."""
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
     return bool(
         _C._dispatch_has_kernel(op.name())
         and has("CompositeImplicitAutograd")
-        and not has("CUDA" if device_type == "cuda" else "CPU")
+        and not has("CUDA" if on_gpu else "CPU")
         and not has("CompositeExplicitAutograd")
     )
 
@@ -224,6 +226,29 @@ def hide_from_compiler(function: Any) -> None:
 
 
 # Modules
+
+
+def _own_code(function: Any, name: str) -> CodeType | None:
+    scope = getattr(function, "__globals__", {}).get("__name__")
+    is_own = scope in ("torch.nn.modules.module", "torch.compiler")
+    return function.__code__ if is_own and function.__code__.co_name == name else None
+
+
+COMPILED_CALL, INNER_CALL = "_compiled_call_impl", "_call_impl"
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
+MODULE_GLOBALS = vars(torch.nn.modules.module)
+# Code that runs for every module call. A function that someone has replaced is not torch's own.
+PLUMBING = tuple(
+    _own_code(getattr(owner, name), name)
+    for owner, name in (
+        (torch.nn.Module, "_wrapped_call_impl"),
+        (torch.nn.Module, "_call_impl"),
+        (torch.nn.Module, "__getattr__"),
+        (torch.compiler, "is_dynamo_compiling"),
+    )
+)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -52,7 +52,7 @@ class Engine:
     def forget(self) -> None:
         self._slots.clear()
         casts.reset()
-        pools.release()
+        pools.reset()
 
     def call(
         self, kind: str, root: Any, function: Callable[..., Any], args: Any, kwargs: Any
@@ -109,8 +109,9 @@ class Engine:
     def _is_region(self, kind: str, root: Any) -> bool:
         if kind == "module" and compat.is_replica(root):
             return False
-        marked = id(root) in self.marked or id(type(root)) in self.marked
-        return self.takes_all or self.nested or marked or kind == "function"
+        if self.takes_all or self.nested:
+            return not _only_wraps(root) or skipping.names_object(root)
+        return kind == "function" or id(root) in self.marked or id(type(root)) in self.marked
 
     def _open(self, kind: str, root: Any) -> _Slot | None:
         for identity, old in list(self._slots.items()) if not self.nested else ():
@@ -134,8 +135,10 @@ class Engine:
         if kind == "module":
             if compat.is_compiled(root):
                 return Refusal("is under torch.compile, which Paceline leaves alone"), False
-            if isinstance(root, torch.nn.DataParallel | DistributedDataParallel):
+            if _only_wraps(root):
                 return Refusal("only wraps a module, which is tried in its place"), True
+            if isinstance(root, torch.nn.DataParallel):
+                return Refusal("copies its module to several GPUs at every call"), False
         if compat.backward_pass_id() != -1:
             return Refusal("is called during a backward pass"), False
         if (other := compat.interference()) is not None:
@@ -181,6 +184,12 @@ class _Caller:
             return self.as_written(False)
         finally:
             self.engine.tracing = False
+
+
+def _only_wraps(root: Any) -> bool:
+    if isinstance(root, torch.nn.DataParallel):
+        return len(root.device_ids) <= 1
+    return isinstance(root, DistributedDataParallel)
 
 
 def _describe(kind: str, root: Any) -> tuple[str, Where | None]:

@@ -2,11 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from paceline.replay.backends import pools
 from paceline.replay.signature import Arguments
+from paceline.replay.tape import Tape
+
+_TEMPORARIES = 4
 
 
 class Footprint:
@@ -17,9 +21,22 @@ class Footprint:
         grad = torch.is_grad_enabled()
         self._per_element[grad] = max(self._per_element[grad], taken / _elements(arguments))
 
+    def _expected(self, arguments: Arguments) -> int:
+        return int(self._per_element[torch.is_grad_enabled()] * _elements(arguments))
+
     def make_room(self, arguments: Arguments, warming: object | None) -> None:
-        expected = self._per_element[torch.is_grad_enabled()] * _elements(arguments)
-        pools.make_room(int(expected), warming)
+        pools.make_room(self._expected(arguments), warming)
+
+    def has_room_for_backward(self, arguments: Arguments, tape: Tape, inputs: list[Any]) -> bool:
+        """A replayed call keeps all its activations to the end of its backward pass, beside
+        that pass's temporaries and two copies of the gradients."""
+        if tape.gpu is None:
+            return True
+        gradients = sum(x.nbytes for x in inputs if getattr(x, "requires_grad", False))
+        given = tape.storages(tape.inputs)
+        largest = max((v.nbytes for v in tape.values if v and v.storage not in given), default=0)
+        needed = self._expected(arguments) + 2 * gradients + _TEMPORARIES * largest
+        return pools.has_room(tape.gpu.index, needed, reusing_idle=True)
 
     @contextlib.contextmanager
     def room_for(self, arguments: Arguments, warming: object | None) -> Iterator[None]:

@@ -57,7 +57,7 @@ def instance_dict(obj: Any) -> dict[str, Any] | None:
 
 
 def is_tensor(obj: Any) -> bool:
-    return issubclass(type(obj), torch.Tensor)
+    return torch.Tensor in type(obj).__mro__
 
 
 def is_numpy(obj: Any, name: str) -> bool:

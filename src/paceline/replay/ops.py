@@ -43,6 +43,7 @@ class Facts:
     name: str
     refusal: str | None
     written: tuple[tuple[int, str], ...]  # position and name of each argument that it changes
+    is_data_shaped: bool
     is_view: bool
     is_random: bool
     is_read: bool  # returns a Python number that depends on a tensor's contents
@@ -63,6 +64,7 @@ def facts(op: Any) -> Facts:
         name=name,
         refusal=_refusal(op, name),
         written=written,
+        is_data_shaped=torch.Tag.dynamic_output_shape in op.tags,
         is_view=op.is_view or name == "_unsafe_view",
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_read=torch.Tag.data_dependent_output in op.tags,
@@ -86,12 +88,11 @@ def other_formula(name: str) -> str:
     return _OTHER_FORMULA.format(name)
 
 
-def refusal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    """Why this use of `op` cannot go on a tape, if it cannot."""
-    known = facts(op)
-    if known.name in ("prod", "cumprod", "cumprod_") and not args[0].requires_grad:
+def refusal(known: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """Why this use of an operation cannot go on a tape, if it cannot."""
+    if known.name in _CHANGED_BACKWARD and not args[0].requires_grad:
         return None
-    if torch.Tag.dynamic_output_shape not in op.tags:
+    if not known.is_data_shaped:
         return known.refusal
     if known.name == "index":
         masks = (torch.bool, torch.uint8)
@@ -103,9 +104,8 @@ def refusal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     return _DATA_SHAPED.format(known.name.lstrip("_"))
 
 
-def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that this use of `op` changes."""
-    known = facts(op)
+def written(known: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this use of an operation changes."""
     if not known.written or (known.name in _BATCH_NORMS and not args[5]):
         return []
     found = (args[i] if i < len(args) else kwargs.get(name) for i, name in known.written)

@@ -16,6 +16,8 @@ from paceline.replay.tape import Op, Ref, Tape, Value, flatten
 
 aten = torch.ops.aten
 _CONSTANTS = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout)
+_MOST_READS = 512
+_TENSORS = (Tensor, torch.nn.Parameter)
 _LITERALS = (*_CONSTANTS, torch.memory_format, torch.Generator)
 
 
@@ -46,6 +48,7 @@ class Recorder(compat.DispatchMode):
         self.numbers: dict[int, Any] = {}
         self.expectations: list[Expectation] = []
         self.read_at: dict[int, Where | None] = {}  # slots read from tensors
+        self.pinned_reads = 0
         self.used_numbers: list[int] = []
         self.reshaped: set[int] = set()
         self._slots: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -154,12 +157,13 @@ class Recorder(compat.DispatchMode):
             self.busy = was_busy
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        run = compat.direct(func)
         if func.namespace == "profiler":
-            return func(*args, **kwargs)
-        tensors = [item for item in flatten((*args, *kwargs.values())) if isinstance(item, Tensor)]
+            return run(*args, **kwargs)
+        tensors = [item for item in flatten((*args, *kwargs.values())) if type(item) in _TENSORS]
         op = None
         if self.refusal is None:
-            if compat.is_composite(func, tensors[0].device.type if tensors else "cpu"):
+            if compat.is_composite(func, bool(tensors) and tensors[0].is_cuda):
                 with self:
                     return compat.decompose(func, args, kwargs)
             try:
@@ -169,9 +173,9 @@ class Recorder(compat.DispatchMode):
         try:
             if any(tensor.is_complex() for tensor in tensors):
                 with compat.lazy_signs():
-                    result = func(*args, **kwargs)
+                    result = run(*args, **kwargs)
             else:
-                result = func(*args, **kwargs)
+                result = run(*args, **kwargs)
         except BaseException:
             self.refuse(Refusal(f"had an operation fail ({func.name()})"))
             raise
@@ -188,12 +192,11 @@ class Recorder(compat.DispatchMode):
         grad = torch.is_grad_enabled()
         if func is aten.lift_fresh.default:  # how `torch.tensor` shows its result
             return Op(aten.clone.default, (args[0].clone(),), grad=grad)
-        reason = ops.refusal(func, args, kwargs)
-        if reason is not None:
-            raise Refusal(reason)
         facts = ops.facts(func)
-        written = ops.written(func, args, kwargs)
-        self._check_inputs_keep_their_shape(facts, args, kwargs, written)
+        if (reason := ops.refusal(facts, args, kwargs)) is not None:
+            raise Refusal(reason)
+        written = ops.written(facts, args, kwargs)
+        self._check_inputs_keep_their_shape(facts, args, written)
         offer = self._backward_offer() or self.offer
         used = len(offer.taken) if offer else 0
         op = Op(
@@ -214,7 +217,7 @@ class Recorder(compat.DispatchMode):
         return op
 
     def _check_inputs_keep_their_shape(
-        self, facts: ops.Facts, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]
+        self, facts: ops.Facts, args: Sequence[Any], written: list[Tensor]
     ) -> None:
         if facts.reshapes and self.find(written[0]) in self.inputs:
             raise Refusal(f"reshapes a tensor from outside in place ({facts.name})")
@@ -224,12 +227,12 @@ class Recorder(compat.DispatchMode):
             raise Refusal("uses as_strided with an offset on a tensor from outside")
 
     def _convert(self, item: Any, offer: scalars.Offer | None) -> Any:
-        if isinstance(item, Tensor):
+        if type(item) in _TENSORS:
             return Ref(self.slot_of(item))
         if offer is not None:
             item = offer.match(item)
-        if isinstance(item, list | tuple):
-            return [self._convert(part, None) for part in item]
+        if isinstance(item, (list, tuple)):
+            return [part if type(part) is int else self._convert(part, None) for part in item]
         if type(item) is not Ref and not isinstance(item, _LITERALS):
             raise Refusal(f"passes an operation a {type(item).__name__}")
         return item
@@ -258,6 +261,9 @@ class Recorder(compat.DispatchMode):
 
     def _after(self, op: Op, result: Any, tensors: list[Tensor]) -> None:
         if ops.facts(op.func).is_read:
+            self.pinned_reads += 1
+            if self.pinned_reads > _MOST_READS:
+                raise Refusal(ops.READS_VALUE)
             slot = self._add_number(result)
             self.pin(slot)
             self.read_at[slot] = self.expectations[-1].where

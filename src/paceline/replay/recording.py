@@ -1,6 +1,6 @@
 """Run one call as written while watching it, and turn what was seen into a `Recording`."""
 
-import gc
+import contextlib
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from paceline.replay import casts, compat, kinds, lookahead, places, results
 from paceline.replay.autograd import graph
+from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, internal
 from paceline.replay.signature import Arguments
 from paceline.replay.tape import Tape, pruned
-from paceline.replay.trace import frames
+from paceline.replay.trace import events, frames
 from paceline.replay.trace.state import State
 from paceline.replay.trace.tracer import Tracer
 
@@ -82,29 +83,30 @@ def record(
     if early is not None:
         return call(), early
     tracer = Tracer(recorder, state)
-    settings, collecting = compat.settings(), gc.isenabled()
+    settings = compat.settings()
     if not isinstance(root, torch.optim.Optimizer):
         casts.clear()  # a cached cast would be a tensor from nowhere
-    gc.disable()  # finalisers would look like part of the call
-    _active = tracer
-    try:
-        # A backward pass inside the call stays on this thread, where the tracer is.
-        with torch.autograd.set_multithreading_enabled(False), recorder, tracer:
-            returned = call()
-    finally:
-        _active = None
-        if collecting:
-            gc.enable()
-    try:
-        if recorder.refusal is None and compat.settings() != settings:
-            raise Refusal("leaves one of torch's modes changed")
-        recorder.tape(())
-        with compat.no_function_modes():
-            return returned, _assemble(returned, tracer, arguments)
-    except Exception as error:
-        return returned, internal(error)
-    finally:
-        tracer.forget()
+    with no_collection(), contextlib.ExitStack() as cleanup:
+        cleanup.callback(tracer.forget)
+        _active = tracer
+        try:
+            # A backward pass inside the call stays on this thread, where the tracer is.
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                recorder,
+                events.watching(tracer),
+            ):
+                returned = call()
+        finally:
+            _active = None
+        try:
+            if recorder.refusal is None and compat.settings() != settings:
+                raise Refusal("leaves one of torch's modes changed")
+            recorder.tape(())
+            with compat.no_function_modes():
+                return returned, _assemble(returned, tracer, arguments)
+        except Exception as error:
+            return returned, internal(error)
 
 
 def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:

@@ -11,10 +11,12 @@ from typing import Any, Protocol
 from paceline.replay import audit, compat, recording, signature
 from paceline.replay.backends import loop, pools, runner
 from paceline.replay.footprint import Footprint
+from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Miss
 from paceline.replay.ledger import Entry
 from paceline.replay.refusal import Refusal, Where
 from paceline.replay.signature import Arguments
+from paceline.replay.tape import Tape
 from paceline.replay.timing import Sample, Verdict
 from paceline.replay.variant import Variant
 
@@ -161,7 +163,7 @@ class Region:
         elif made.overwritten - self._changing:
             self._changing |= made.overwritten
             track.wait = 0
-        elif self._is_timed and len(made.tape.ops) < _FEWEST_OPS:
+        elif self._is_timed and _work(made.tape) < _FEWEST_OPS:
             self._give_up(track, Refusal("is too small to gain from replay"), is_final=True)
         else:
             variant = Variant(made, track, self._is_timed, cost)
@@ -240,6 +242,8 @@ class Region:
         begun: float,
     ) -> tuple[Any] | Refusal:
         if not variant.is_ready:
+            if not self._footprint.has_room_for_backward(arguments, variant.recording.tape, inputs):
+                return Refusal(runner.NO_ROOM)
             self._footprint.make_room(arguments, track)
         started, captures = time.perf_counter(), runner.setup_seconds
         was_ready = variant.is_ready
@@ -265,7 +269,7 @@ class Region:
     def _time_as_written(
         self, caller: Caller, arguments: Arguments, track: Track, sample: Sample
     ) -> Any:
-        with self._footprint.room_for(arguments, track):
+        with self._footprint.room_for(arguments, track), no_collection():
             first_node = compat.next_sequence_nr()
             begun = sample.start()
             result = caller.as_written(False)
@@ -305,6 +309,11 @@ class Region:
 
 _TOO_VARIED = "is called with too many different shapes or arguments; pad them to a few sizes"
 _RARE = "has a few calls of a shape too rare to be worth recording"
+
+
+def _work(tape: Tape) -> int:
+    """In operations, counting one on lists of tensors as several."""
+    return sum(max(1, len(op.writes)) for op in tape.ops)
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | Refusal:

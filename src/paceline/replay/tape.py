@@ -11,7 +11,7 @@ import torch
 from paceline.replay import compat
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Ref:
     """An argument that is the contents of a slot."""
 
@@ -157,7 +157,7 @@ class Tape:
 def flatten(items: Iterable[Any]) -> list[Any]:
     flat = []
     for item in items:
-        if isinstance(item, list | tuple):
+        if isinstance(item, (list, tuple)):
             flat += flatten(item)
         else:
             flat.append(item)

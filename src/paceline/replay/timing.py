@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.autograd import graph
 
-_SAMPLES = 3
+_SAMPLES, _ENOUGH_SECONDS = 3, 0.1  # whichever comes first
 _PATIENCE = 12  # replayed calls to wait for backward passes to time
 # A replay has costs outside its samples, such as autograd's for each of its inputs.
 _GPU_MARGIN, _CPU_MARGIN = 1.02, 1.10
@@ -94,7 +94,7 @@ class Contest:
     replayed: list[Sample] = field(default_factory=list)
 
     def needs_plain(self) -> bool:
-        return len(self.plain) < _SAMPLES
+        return not _is_enough(self.plain)
 
     def verdict(self) -> Verdict | None:
         """Each side's best time counts, since noise only ever adds."""
@@ -108,7 +108,7 @@ class Contest:
             return Verdict(1000 * (plain + (plain_backward or 0)), None, False)
         timed = [sample for sample in self.replayed if sample.forward is not None]
         replay, replay_backward = _best(timed)
-        if replay is None or len(timed) < _SAMPLES:
+        if replay is None or not _is_enough(timed):
             return None
         if plain_backward is not None and replay_backward is not None:
             plain, replay = plain + plain_backward, replay + replay_backward
@@ -116,6 +116,10 @@ class Contest:
             return None
         margin = _CPU_MARGIN if self.device is None else _GPU_MARGIN
         return Verdict(1000 * plain, 1000 * replay, replay * margin < plain)
+
+
+def _is_enough(samples: list[Sample]) -> bool:
+    return len(samples) >= _SAMPLES or sum(s.forward or 0 for s in samples) > _ENOUGH_SECONDS
 
 
 def _best(samples: list[Sample]) -> tuple[float | None, float | None]:

@@ -18,6 +18,7 @@ from paceline.replay.autograd import graph, template
 from paceline.replay.autograd.saved import Call, Order, Visible
 from paceline.replay.autograd.template import Saved, Segment, Template
 from paceline.replay.backends.runner import Kept, Runner
+from paceline.replay.garbage import no_collection
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, internal
 from paceline.replay.tape import Tape, pruned
@@ -87,6 +88,7 @@ def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple
     return ran.outputs, ran.kept
 
 
+@no_collection()
 def _derive(
     segment: Segment,
     call: Call,

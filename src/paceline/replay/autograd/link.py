@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.replay import compat, scalars
 from paceline.replay.autograd import graph, template
 from paceline.replay.autograd.template import Saved, Template
+from paceline.replay.garbage import no_collection
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Op, Ref, Tape, Value
@@ -27,7 +28,7 @@ class Linked:
 def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> Linked:
     """This run is the call's real work. If it raises, it has changed nothing."""
     tape = recording.tape
-    with _undone_on_failure(tape, inputs), compat.as_recorded():
+    with no_collection(), _undone_on_failure(tape, inputs), compat.as_recorded():
         private = template.stand_ins(inputs)
         leaves = [graph.edge(x) if getattr(x, "requires_grad", False) else None for x in private]
         run = _Run(tape, private)

@@ -6,7 +6,6 @@ It stays an ordinary call between two graphs, so it runs the very kernel that pl
 
 import contextlib
 import functools
-import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.backends import copies, pools
 from paceline.replay.backends.copies import Port
+from paceline.replay.garbage import no_collection
 from paceline.replay.tape import Op, Ref, Tape
 
 
@@ -75,6 +75,7 @@ class Program:
         return outputs
 
 
+@no_collection()
 def capture(
     tape: Tape,
     results: int,
@@ -135,10 +136,8 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 @contextlib.contextmanager
 def _recording_graphs(pool: pools.Pool, program: Program) -> Iterator[_Graphs]:
     graphs = _Graphs(pool, program)
-    collecting = gc.isenabled()
     # Beginning a capture writes the generator's state, which a running graph may be reading.
     torch.cuda.synchronize(pool.device)
-    gc.disable()  # a finaliser might free a graph, which no capture survives
     pools.capturing = True
     try:
         with torch.cuda.stream(_side_stream(pool.device)), warnings.catch_warnings():
@@ -159,8 +158,6 @@ def _recording_graphs(pool: pools.Pool, program: Program) -> Iterator[_Graphs]:
                 compat.clear_cublas_workspaces()
     finally:
         pools.capturing = False
-        if collecting:
-            gc.enable()
         torch.cuda.synchronize(pool.device)
 
 

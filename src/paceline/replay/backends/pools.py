@@ -61,6 +61,9 @@ class Stream:
                 return pool, program
         return None
 
+    def count(self, owner: Any) -> int:
+        return sum(len(pool.programs.get(owner, ())) for pool in (self.scratch, *self.leasable))
+
     def spare(self, needed: int) -> Pool | None:
         """A pool for a call that keeps `needed` bytes, unless one more would waste too much."""
         idle = [pool for pool in self.leasable if pool.is_idle()]
@@ -148,15 +151,25 @@ def make_room(expected: int, warming: object | None) -> None:
         return
     if warming is not None:
         _warming[id(warming)] = _calls
-    idle = [pool for pool in _pools() if pool.is_idle() and pool.reserved]
-    if not idle:
+    held, cost = _idle_bytes_and_seconds()
+    if not held:
         return
-    cost = sum(p.seconds for pool in idle for ps in pool.programs.values() for p in ps.values())
     allowed = _RECAPTURE_SECONDS + _RECAPTURE_SHARE * (time.perf_counter() - _started)
-    wasteful = expected > _SPARE + _SHARE * sum(pool.reserved for pool in idle)
-    if (wasteful and _recapture_seconds + cost < allowed) or not has_room(idle[0].device, expected):
+    is_wasteful = expected > _SPARE + _SHARE * held and _recapture_seconds + cost < allowed
+    if is_wasteful or not all(has_room(device, expected) for device, _ in _streams):
         _recapture_seconds += cost
         release()
+
+
+def _idle_bytes_and_seconds() -> tuple[int, float]:
+    idle = [pool for pool in _pools() if pool.is_idle()]
+    programs = [p for pool in idle for by_key in pool.programs.values() for p in by_key.values()]
+    return sum(pool.reserved for pool in idle), sum(program.seconds for program in programs)
+
+
+def reset() -> None:
+    _warming.clear()
+    release()
 
 
 def is_calm(needed: int, owner: object) -> bool:
@@ -166,11 +179,12 @@ def is_calm(needed: int, owner: object) -> bool:
     return needed < _LARGE or not _warming.keys() - {id(owner)}
 
 
-def has_room(device: int, extra: int = 0) -> bool:
+def has_room(device: int, extra: int = 0, reusing_idle: bool = False) -> bool:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     usable = min(free + torch.cuda.memory_reserved(device), allowed)
-    held = sum(pool.reserved for pool in _pools() if pool.device == device)
+    pools = (pool for pool in _pools() if not (reusing_idle and pool.is_idle()))
+    held = sum(pool.reserved for pool in pools if pool.device == device)
     return bool(held + torch.cuda.memory_allocated(device) + extra <= _FULLEST * usable)
 
 

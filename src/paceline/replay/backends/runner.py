@@ -94,8 +94,7 @@ class Runner:
         self, inputs: Sequence[Any], resident: Sequence[bool], key: Hashable, stream: pools.Stream
     ) -> tuple[pools.Pool, capture.Program] | None:
         global setup_seconds
-        every = (stream.scratch, *stream.leasable)
-        if sum(len(pool.programs.get(self, ())) for pool in every) >= _MOST_PROGRAMS:
+        if stream.count(self) >= _MOST_PROGRAMS:
             return None
         pools.release(everything=False)
         while True:

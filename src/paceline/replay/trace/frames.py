@@ -4,14 +4,17 @@ CPython has no API for a frame's value stack, so this module reads it from memor
 there. `supported` proves the layout on known values, as plain addresses, before any is followed.
 """
 
+import contextlib
 import ctypes
 import dis
 import functools
 import sys
 import sysconfig
-from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any
+
+from paceline.replay.refusal import Refusal
+from paceline.replay.trace import events
 
 VERSION = sys.version_info[:2]
 NULL: Any = object()  # an empty stack entry
@@ -111,6 +114,11 @@ class Frame:
     def address(self, index: int) -> int:
         return self._words[index] & ~_TAG  # type: ignore[no-any-return]
 
+    def argument(self, index: int) -> Any:
+        """A positional argument of a frame that has just begun."""
+        item = self.item(index)
+        return item.cell_contents if type(item) is CellType else item
+
     def item(self, index: int) -> Any:
         word = self._words[index]
         if word <= _TAG or word & 2:  # empty, or an integer that 3.14 stores in place
@@ -128,17 +136,37 @@ def _word(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
-def follow(frame: FrameType, on_event: Callable[..., Any]) -> None:
-    """Have `on_event` called before each of the frame's instructions."""
-    frame.f_trace = on_event  # first, or 3.13 ignores the request
-    frame.f_trace_lines = False
-    frame.f_trace_opcodes = True
+class _Probe:
+    """Checks the layout against a frame whose variables and operands are known."""
+
+    def __init__(self) -> None:
+        self.current: _Probe | None = None
+        self.seen: list[int] = []
+        self.steps = instructions(_probed.__code__)
+        self.wanted = {at for at, step in self.steps.items() if step[0].opname == "IS_OP"}
+
+    def enter(self, frame: FrameType) -> "_Probe | None":
+        if frame.f_code is not _probed.__code__:
+            return None
+        self.frame, self.current = frame, self
+        return self
+
+    def step(self, offset: int) -> None:
+        view = Frame(self.frame, 2)
+        if view.top(self.steps[offset][1]) == 4:
+            self.seen += map(view.address, range(4))
+
+    def leave(self, result: Any = None) -> None:
+        self.current = None
+
+    fail = stop = leave
 
 
-def set_trace(on_call: Callable[..., Any] | None) -> None:
-    if VERSION == (3, 12):  # which delivers no instruction events until some frame asks
-        sys._getframe().f_trace_opcodes = True
-    sys.settrace(on_call)
+def _probed(first: object, second: object) -> bool:
+    return first is second
+
+
+_probed.__code__ = _probed.__code__.replace(co_filename="<probe>")  # Paceline's files go unwatched
 
 
 @functools.cache
@@ -152,27 +180,8 @@ def supported() -> bool:
         or hasattr(sys, "getobjects")  # a debug build, with larger object headers
     ):
         return False
-
-    def probe(first: object, second: object) -> bool:
-        return first is second
-
+    probe: Any = _Probe()
     first, second = object(), object()
-    seen = []
-    steps = instructions(probe.__code__)
-
-    def on_event(frame: FrameType, event: str, arg: Any) -> Any:
-        if event == "call" and frame.f_code is probe.__code__:
-            follow(frame, on_event)
-        elif event == "opcode" and steps[frame.f_lasti][0].opname == "IS_OP":
-            view = Frame(frame, 2)
-            if view.top(steps[frame.f_lasti][1]) == 4:
-                seen.extend(map(view.address, range(4)))
-        return frame.f_trace
-
-    previous = sys.gettrace()
-    set_trace(on_event)
-    try:
-        probe(first, second)
-    finally:
-        sys.settrace(previous)
-    return seen == [id(first), id(second)] * 2
+    with contextlib.suppress(Refusal), events.watching(probe):
+        _probed(first, second)
+    return bool(probe.seen == [id(first), id(second)] * 2)

@@ -85,9 +85,9 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
     elif isinstance(found, _NATIVE_FIELDS) or _is_native_property(found):
         state.read(places.field(obj, name))
     elif attributes is not None:
-        missing = state.read(places.item(attributes, name)) is MISSING
+        missing = state.item(attributes, name) is MISSING
         if missing and isinstance(obj, types.ModuleType):
-            state.read(places.item(attributes, "__getattr__"))
+            state.item(attributes, "__getattr__")
 
 
 def _is_native_property(found: Any) -> bool:
@@ -102,7 +102,7 @@ def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> N
     position = state.inputs.position(tensor)
     if not isinstance(found, _NATIVE_FIELDS):
         if id(tensor) in state.external:
-            state.read(places.item(state.dict_of(tensor) or {}, name))
+            state.item(state.dict_of(tensor) or {}, name)
         elif position is not None and found is MISSING:
             if name in vars(tensor):
                 raise Refusal(f"reads `{name}`, which was set on a tensor that it is given")
@@ -138,7 +138,7 @@ def set_attribute(state: State, obj: Any, name: str, value: Any) -> None:
         state.write(Target(places.field(obj, name), places.store_field, obj, name))
     elif not is_field and (attributes := state.dict_of(obj)) is not None:
         if value is MISSING:
-            state.read(places.item(attributes, name))
+            state.item(attributes, name)
         state.write_item(attributes, name)
     else:
         raise Refusal(f"sets `{name}` on a {type(obj).__name__}")
@@ -179,7 +179,7 @@ def get_item(state: State, container: Any, key: Any, inserts: bool = True) -> No
         return
     if base in kinds.MAPPINGS:
         _check_key(state, key)
-        missing = state.read(places.item(container, key)) is MISSING
+        missing = state.item(container, key) is MISSING
         if missing and inserts and base is collections.defaultdict:
             state.write_item(container, key)
     elif base is list and type(key) is int:

@@ -88,6 +88,13 @@ def handler(instruction: dis.Instruction) -> Handler | None:
     return _HANDLERS.get(name, _unknown)
 
 
+def has_followed_result(instruction: dis.Instruction) -> bool:
+    """Whether a handler may ask for this instruction's result."""
+    if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return bool(instruction.argval == "data")
+    return instruction.opname.startswith(("CALL", "BINARY", "INPLACE", "COMPARE", "UNARY"))
+
+
 def _unknown(at: "Cursor", instruction: dis.Instruction) -> None:
     raise Refusal(f"uses Python that Paceline does not follow ({instruction.opname})")
 
@@ -99,8 +106,8 @@ def _load_global(at: "Cursor", instruction: dis.Instruction) -> None:
     state, scope, name = at.state, at.frame.f_globals, instruction.argval
     if (id(scope), (name,)) not in state.followed:
         state.followed.add((id(scope), (name,)))
-        if state.read(places.item(scope, name)) is MISSING:
-            state.read(places.item(at.frame.f_builtins, name))
+        if state.item(scope, name) is MISSING:
+            state.item(at.frame.f_builtins, name)
 
 
 def _store_global(at: "Cursor", instruction: dis.Instruction) -> None:

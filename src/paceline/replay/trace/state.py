@@ -74,19 +74,21 @@ class State:
             self.adopt(item)
 
     def is_external(self, obj: Any) -> bool:
-        return id(obj) in self.external or issubclass(type(obj), type | types.ModuleType)
+        return id(obj) in self.external or issubclass(type(obj), (type, types.ModuleType))
 
     def adopt(self, obj: Any) -> None:
         """Note that `obj`, and whatever it holds immutably, existed before the call."""
         cls = type(obj)
-        if issubclass(cls, float):
+        if cls is float or (cls not in kinds.CONTAINERS and issubclass(cls, float)):
             self.numbers.constant(obj)
         elif cls not in kinds.ATOMS and id(obj) not in self.external:
             self.external[id(obj)] = obj
             self._adopt_parts(obj, cls)
 
     def _adopt_parts(self, obj: Any, cls: type) -> None:
-        if issubclass(cls, Tensor):
+        if cls in kinds.CONTAINERS:
+            return
+        if Tensor in cls.__mro__:
             self.inputs.add_known(obj)
         elif cls is types.FunctionType:
             self.read(places.field(obj, "__code__"))
@@ -107,15 +109,29 @@ class State:
         """Guard a place. `moves` says that it is expected to hold a new tensor at each call."""
         value = place.value() if value is MISSING else value
         token = place.token()
-        if token in self._seen or id(place.args[0]) in self._mutated:
-            return value
+        if token not in self._seen:
+            self._first_read(place, token, value, moves)
+        return value
+
+    def _first_read(self, place: Place, token: Hashable, value: Any, moves: bool) -> None:
+        if self._mutated and id(place.args[0]) in self._mutated:
+            return
         self._seen.add(token)
         if len(self._seen) > _MOST_READS:
             raise Refusal("reads too much Python state to guard")
-        if not self.inputs.add_fetched(place, value, moves, self.where):
+        if value is MISSING or value is None:
+            self.reads[token] = Read(place, value, self.where())
+        elif not self.inputs.add_fetched(place, value, moves, self.where):
             self.reads[token] = Read(place, value, self.where())
             if place.get not in places.BY_VALUE:
                 self.adopt(value)
+
+    def item(self, mapping: Any, key: Any) -> Any:
+        """`read`, for the commonest kind of place."""
+        value = dict.get(mapping, key, MISSING)
+        token = (dict.get, id(mapping), key)
+        if token not in self._seen:
+            self._first_read(Place(dict.get, (mapping, key, MISSING)), token, value, False)
         return value
 
     def lookup(self, cls: type, name: str, everywhere: bool = False) -> Any:
@@ -127,7 +143,7 @@ class State:
             self.read(places.field(cls, "__mro__"))
         for parent in cls.__mro__:
             if kinds.is_mutable_class(parent):
-                value = self.read(places.item(kinds.class_dict(parent), name))
+                value = self.item(kinds.class_dict(parent), name)
             else:
                 value = vars(parent).get(name, MISSING)
             found = value if found is MISSING else found
@@ -140,7 +156,7 @@ class State:
         cls = type(obj)
         if id(obj) not in self._typed and id(obj) in self.external:
             self._typed.add(id(obj))
-            if kinds.is_mutable_class(cls) and not issubclass(cls, Tensor):
+            if kinds.is_mutable_class(cls) and Tensor not in cls.__mro__:
                 self.read(Place(type, (obj,)))
         return cls
 
@@ -157,9 +173,11 @@ class State:
                 self.read(Place(vars, (obj,)) if plain else places.field(obj, "__dict__"))
         return self._dicts[id(obj)]
 
-    def size(self, container: Any) -> None:
-        before = self._before.get(id(container))
-        self.read(places.size(container), len(before.keys) if before else MISSING)
+    def size(self, container: Any) -> int:
+        place, before = places.size(container), self._before.get(id(container))
+        size: int = place.value()
+        self.read(place, len(before.keys) if before else size)
+        return size
 
     def contents(self, container: Any) -> None:
         """Guard every item of a container, if it is an external one."""
@@ -178,7 +196,7 @@ class State:
         for key in self.read(places.order(container), before.keys if before else MISSING):
             self.adopt(key)
             if base is not set:
-                self.read(places.item(container, key))
+                self.item(container, key)
 
     # Writing
 

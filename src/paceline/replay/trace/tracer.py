@@ -1,9 +1,8 @@
-"""Follow one real call with `sys.settrace`. The tracer only looks; the call runs as written."""
+"""Follow one real call. The tracer only looks; the call runs as written."""
 
 import dis
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -11,10 +10,11 @@ from typing import Any, NamedTuple
 
 from paceline.replay import compat, kinds, skipping
 from paceline.replay.recorder import Recorder
-from paceline.replay.refusal import OWN_CODE, Refusal, Where, internal, is_users
+from paceline.replay.refusal import Refusal, Where, internal, is_users
 from paceline.replay.scalars import Offer
 from paceline.replay.tape import flatten
 from paceline.replay.trace import frames, objects, opcodes
+from paceline.replay.trace.shortcuts import SHORTCUTS
 from paceline.replay.trace.state import State
 
 
@@ -27,10 +27,11 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class _Code:
-    steps: dict[int, _Step]
+    steps: dict[int, _Step]  # the instructions that have a handler, or follow one that has
     local_count: int
     is_users: bool
     is_generator: bool
+    is_muted: bool  # neither it nor what it calls is part of the region
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,9 +46,15 @@ def _prepared(code: CodeType, filename: str) -> _Code:
         handler = opcodes.handler(instruction)
         steps[offset] = _Step(handler, instruction, depth, successor)
         successor = successor if handler is None else offset
+    wanted, previous = {}, None
+    for offset in sorted(steps):
+        step = steps[offset]
+        if step.handler or (previous is not None and opcodes.has_followed_result(previous)):
+            wanted[offset] = step
+        previous = step.instruction
     generator = bool(code.co_flags & inspect.CO_GENERATOR)
     count = len(frames.local_names(code))
-    return _Code(steps, count, is_users(filename), generator)
+    return _Code(wanted, count, is_users(filename), generator, compat.is_operator_lookup(code))
 
 
 class Tracer:
@@ -59,24 +66,11 @@ class Tracer:
         self.custom_function: Where | None = None  # the last call of a custom autograd function
         self.current: Cursor | None = None
         self._codes: dict[int, tuple[CodeType, _Code]] = {}
-        self._previous = sys.gettrace()
         state.where = self.where
-
-    def __enter__(self) -> None:
-        frames.set_trace(self._on_call)
-
-    def __exit__(self, *exception: object) -> None:
-        if sys.gettrace() == self._on_call:
-            sys.settrace(self._previous)
-        else:
-            self.recorder.refuse(Refusal("was interrupted, or started a debugger"))
-            if sys.gettrace() is None:
-                sys.settrace(self._previous)
-        self.current = None
-        self.state.where = lambda: None
 
     def forget(self) -> None:
         """Let go of the call's tensors now, and not when the garbage collector gets here."""
+        self.current = None
         for held in (self.new_cells, self.spent, vars(self.state.inputs), vars(self.state)):
             held.clear()
 
@@ -90,10 +84,25 @@ class Tracer:
             refusal = internal(error)
             self.recorder.refuse(Refusal(refusal.reason, refusal.where or self.where()))
         compat.remove_mode(self.recorder)
+        self.current = None
 
-    def _ignore(self, frame: FrameType, event: str, arg: Any) -> None:
-        if event == "return":
-            self.recorder.busy = False
+    def enter(self, frame: FrameType) -> "Cursor | None":
+        if self.recorder.busy or self.recorder.refusal is not None:
+            return None
+        code = frame.f_code
+        if self.current is not None and self.current.code.is_muted:
+            return None
+        try:
+            if id(code) not in self._codes:
+                self._meet(code)
+            prepared = self._codes[id(code)][1]
+            view = frames.Frame(frame, prepared.local_count)
+            if id(code) in SHORTCUTS and SHORTCUTS[id(code)](self.state, view):
+                return None
+            self.current = Cursor(self, frame, prepared, view)
+        except Exception as error:
+            self.stop(error)
+        return self.current
 
     def _meet(self, code: CodeType) -> None:
         if skipping.names_code(code):
@@ -103,106 +112,84 @@ class Tracer:
             if type(number) is float:
                 self.state.numbers.constant(number)
 
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if self.recorder.busy or self.recorder.refusal is not None:
-            return None
-        code = frame.f_code
-        if code.co_filename.startswith(OWN_CODE):
-            return None
-        if compat.is_operator_lookup(code):
-            self.recorder.busy, frame.f_trace_lines = True, False
-            return self._ignore
-        try:
-            if id(code) not in self._codes:
-                self._meet(code)
-            self.current = Cursor(self, frame, self._codes[id(code)][1])
-            self.current.enter()
-        except Exception as error:
-            self.stop(error)
-            return None
-        frames.follow(frame, self.current.on_event)
-        return frame.f_trace
-
 
 class Cursor:
     """The tracer's place in one frame."""
 
-    def __init__(self, tracer: Tracer, frame: FrameType, code: _Code) -> None:
-        self.tracer = tracer
-        self.state = tracer.state
-        self.frame = frame
-        self.code = code
-        self.view = frames.Frame(frame, code.local_count)
-        self.parent = tracer.current
-        self.user: FrameType | None = frame if code.is_users else None
-        self.keywords: tuple[str, ...] = ()
-        self.feeds_native = False  # whether native code gets what this instruction's callees return
-        self._steps = code.steps
-        self._recorder = tracer.recorder
-        self._top = 0
-        self._expected: int | None = None
-        self._then: Callable[[Any], Any] | None = None
-        self._operands: Sequence[Any] = ()
-        self._offer: Offer | None = None
+    keywords: tuple[str, ...] = ()
+    feeds_native = False  # whether native code gets what this instruction's callees return
+    _top = 0
+    _expected: int | None = None
+    _then: Callable[[Any], Any] | None = None
+    _operands: Sequence[Any] = ()
+    _offer: Offer | None = None
 
-    def enter(self) -> None:
-        code, state = self.frame.f_code, self.state
-        if self.parent is not None:
-            self.user = self.user or self.parent.user
-        self._recorder.offer = None
-        if code.co_argcount and code.co_name.startswith("__"):
+    def __init__(self, tracer: Tracer, frame: FrameType, code: _Code, view: frames.Frame) -> None:
+        self.tracer, self.state, self._recorder = tracer, tracer.state, tracer.recorder
+        self.frame, self.code, self.view = frame, code, view
+        self.wanted = {} if code.is_muted else code.steps
+        self.parent = parent = tracer.current
+        self.user: FrameType | None = frame if code.is_users else parent and parent.user
+        if not code.is_muted:
+            self._recorder.offer = None
+            self._check_entry(frame.f_code)
+
+    def _check_entry(self, code: CodeType) -> None:
+        if not code.co_argcount or self.code.is_generator:
+            return
+        if code.co_name.startswith("__"):
             # No instruction names a special method that Python calls by itself.
-            first = self.view.item(0)
-            if code.co_varnames[0] in code.co_cellvars:
-                first = self.frame.f_locals.get(code.co_varnames[0], frames.NULL)
-            if first is not frames.NULL:
-                state.lookup(state.class_of(first), code.co_name)
-        if code.co_argcount and self.view.address(code.co_argcount - 1) == id(self.frame.f_back):
+            in_old_cell = frames.VERSION == (3, 10) and code.co_varnames[0] in code.co_cellvars
+            first = (
+                self.frame.f_locals[code.co_varnames[0]] if in_old_cell else self.view.argument(0)
+            )
+            self.state.lookup(self.state.class_of(first), code.co_name)
+        if self.view.address(code.co_argcount - 1) == id(self.frame.f_back):
             raise Refusal("was interrupted by a signal handler")
 
-    def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
-        """Runs before every instruction, so it is written for speed."""
-        step = self._steps.get(frame.f_lasti) if event == "opcode" else None
-        if step is not None and step[0] is None and self._then is None:
-            return
+    def step(self, offset: int) -> None:
         if self._recorder.refusal is not None:
-            frame.f_trace = None
-            self.tracer.stop()
-            return
+            return self.tracer.stop()
+        handler, instruction, depth, successor = self.wanted[offset]
         try:
-            if step is not None:
-                handler, instruction, depth, successor = step
-                self._top = self.view.top(depth)
-                if self._then is not None:
-                    then, self._then, self._operands = self._then, None, ()
-                    then(self.peek(1))
-                if handler is not None:
-                    if self._expected is not None and self._expected != frame.f_lasti:
-                        raise Refusal("ran instructions that Python did not report to the tracer")
-                    self._expected, self.feeds_native = successor, False
-                    handler(self, instruction)
-            elif event == "return":
-                self._leave(arg)
-            elif event == "exception":
-                self._fail()
-        except Exception as error:
+            self._top = self.view.top(depth)
+            if self._then is not None:
+                then, self._then, self._operands = self._then, None, ()
+                then(self.peek(1))
+            if handler is not None:
+                if self._expected is not None and self._expected != offset:
+                    raise Refusal("ran instructions that Python did not report to the tracer")
+                self._expected, self.feeds_native = successor, False
+                handler(self, instruction)
+        except BaseException as error:
             self.tracer.stop(error)
+            if not isinstance(error, Exception):
+                raise
+        return None
 
-    def _leave(self, result: Any) -> None:
+    def leave(self, result: Any) -> None:
+        if self._recorder.refusal is not None:
+            return self.tracer.stop()
         parent = self.tracer.current = self.parent
-        self.frame.f_trace = None  # which refers to this cursor, and so to the frame itself
         if parent is not None:
             self._recorder.offer = parent._offer
-            if self.code.is_generator or parent.feeds_native:
-                objects.use(self.state, result)
+            if (self.code.is_generator or parent.feeds_native) and not self.code.is_muted:
+                self._use(result)
+        return None
 
-    def _fail(self) -> None:
+    def fail(self) -> None:
         """An exception has no result to follow, so its operands must not change."""
         if self._offer is not None:
             for slot in self._offer.slots():
                 self._recorder.pin(slot)
-        objects.use(self.state, self._operands)
+        self._use(self._operands)
         self._expected = self._then = self._offer = self._recorder.offer = None
+
+    def _use(self, item: Any) -> None:
+        try:
+            objects.use(self.state, item)
+        except Exception as error:
+            self.tracer.stop(error)
 
     def peek(self, depth: int) -> Any:
         return self.view.item(self._top - depth)
@@ -250,6 +237,7 @@ class Cursor:
             if len(reads) == 1 and reads[0].slot in recorder.read_at and type(result) is float:
                 if kinds.same(reads[0].value, result):
                     self.state.numbers.bind(result, recorder.expectations.pop().slot)
+                    recorder.pinned_reads -= 1
 
         self.then(bind)
 
