@@ -91,12 +91,8 @@ def record(
         _active = tracer
         try:
             # A backward pass inside the call stays on this thread, where the tracer is.
-            with (
-                torch.autograd.set_multithreading_enabled(False),
-                recorder,
-                events.watching(tracer),
-            ):
-                returned = call()
+            with torch.autograd.set_multithreading_enabled(False), recorder:
+                returned = events.watch(tracer, call)
         finally:
             _active = None
         try:

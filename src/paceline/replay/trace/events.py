@@ -4,11 +4,10 @@ From Python 3.12 that is `sys.monitoring`, which can leave single instructions o
 slow the tracer's own code. Before that it is `sys.settrace`.
 """
 
-import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -31,8 +30,7 @@ class Listener(Protocol):
     def stop(self, error: BaseException | None = None) -> None: ...
 
 
-@contextlib.contextmanager
-def _by_settrace(listener: Listener) -> Iterator[None]:
+def _by_settrace(listener: Listener, call: Callable[[], Any]) -> Any:
     def on_call(frame: FrameType, event: str, arg: Any) -> Any:
         if frame.f_code.co_filename.startswith(OWN_CODE):
             return None
@@ -57,7 +55,7 @@ def _by_settrace(listener: Listener) -> Iterator[None]:
     previous = sys.gettrace()
     sys.settrace(on_call)
     try:
-        yield
+        return call()
     finally:
         if sys.gettrace() is not on_call:
             listener.stop(Refusal("was interrupted, or started a debugger"))
@@ -65,8 +63,7 @@ def _by_settrace(listener: Listener) -> Iterator[None]:
             sys.settrace(previous)
 
 
-@contextlib.contextmanager
-def _by_monitoring(listener: Listener) -> Iterator[None]:
+def _by_monitoring(listener: Listener, call: Callable[[], Any]) -> Any:
     monitoring: Any = getattr(sys, "monitoring")  # noqa: B009
     events, disable, tool = monitoring.events, monitoring.DISABLE, _tool()
     thread, get_frame = threading.get_ident(), sys._getframe
@@ -123,7 +120,7 @@ def _by_monitoring(listener: Listener) -> Iterator[None]:
         monitoring.register_callback(tool, event, callback)
     monitoring.set_events(tool, sum(callbacks) & ~local)
     try:
-        yield
+        return call()
     finally:
         monitoring.set_events(tool, 0)
         for code in followed.values():
@@ -142,4 +139,4 @@ def _tool() -> int:
     raise Refusal("cannot be watched, since other tools hold all of Python's monitoring slots")
 
 
-watching = _by_monitoring if sys.version_info >= (3, 12) else _by_settrace
+watch = _by_monitoring if sys.version_info >= (3, 12) else _by_settrace

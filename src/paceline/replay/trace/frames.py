@@ -182,6 +182,6 @@ def supported() -> bool:
         return False
     probe: Any = _Probe()
     first, second = object(), object()
-    with contextlib.suppress(Refusal), events.watching(probe):
-        _probed(first, second)
+    with contextlib.suppress(Refusal):
+        events.watch(probe, lambda: _probed(first, second))
     return bool(probe.seen == [id(first), id(second)] * 2)
