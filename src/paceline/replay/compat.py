@@ -270,6 +270,7 @@ PYTHON_NODE_NAME = "torch._C._FunctionBase"
 Engine = _C._ImperativeEngine
 current_node = _C._current_autograd_node
 graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
+backward_wants_all = torch.autograd._is_checkpoint_valid  # as `backward()` without `inputs` does
 next_sequence_nr = _C._autograd._get_sequence_nr
 backward_pass_id = _C._current_graph_task_id  # -1 outside a backward pass
 

@@ -20,6 +20,7 @@ from paceline.replay.region import Region
 # A region that gains nothing for this many calls is not even looked at for a while.
 _PATIENCE = {False: 64, True: 16}  # by whether it is nested
 _FIRST_NAP, _LONGEST_NAP = 64, 4096
+_LARGE_TAPE = 2000  # operations
 _IDLE_CALLS = 4096  # after which a region is forgotten, so that a deleted model can be freed
 
 
@@ -41,7 +42,7 @@ class Engine:
         self.mode = "off"
         self.takes_all = False  # or else only what is marked
         self.quiet = False  # a region is running, and the calls inside it belong to it
-        self.tracing = False
+        self.tracing: str | None = None  # the kind of the region that is being recorded
         self.marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.thread = threading.get_ident()
         self.nested = False  # inside a region that was refused
@@ -60,7 +61,7 @@ class Engine:
         """Run `function(*args, **kwargs)`. Unless it is a function, `root` is `args[0]`."""
         if self.mode == "off" or not self._is_region(kind, root):
             return function(*args, **kwargs)
-        caller = _Caller(self, root, function, args, kwargs)
+        caller = _Caller(self, kind, root, function, args, kwargs)
         if threading.get_ident() != self.thread:
             if compat.backward_pass_id() == -1:
                 name, where = _describe(kind, root)
@@ -103,8 +104,16 @@ class Engine:
 
     def enter_traced(self, root: Any) -> None:
         """A would-be region is called inside the one that is being recorded."""
-        if threading.get_ident() == self.thread and skipping.names_object(root):
+        if threading.get_ident() != self.thread:
+            return
+        if skipping.names_object(root):
             recording.interrupt(Refusal(f"calls {type(root).__name__}, which is skipped"))
+        elif self.mode == "auto" and self.tracing == "module" and id(root) in self._slots:
+            # A second tape of a large model would double the set-up, and gain next to nothing.
+            region = self._slots[id(root)].region
+            if not region.entry.nested and region.longest_tape() > _LARGE_TAPE:
+                reason = f"calls {type(root).__name__}, which is replayed by itself"
+                recording.interrupt(Refusal(reason))
 
     def _is_region(self, kind: str, root: Any) -> bool:
         if kind == "module" and compat.is_replica(root):
@@ -164,6 +173,7 @@ class Engine:
 @dataclass(slots=True)
 class _Caller:
     engine: Engine
+    kind: str
     root: Any
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -179,11 +189,11 @@ class _Caller:
             engine.nested, engine.quiet = nested, False
 
     def traced(self) -> Any:
-        self.engine.tracing = True
+        self.engine.tracing = self.kind
         try:
             return self.as_written(False)
         finally:
-            self.engine.tracing = False
+            self.engine.tracing = None
 
 
 def _only_wraps(root: Any) -> bool:

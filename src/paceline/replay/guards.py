@@ -1,8 +1,4 @@
-"""Check that everything a recorded call read is as it was, and gather the tape's inputs.
-
-A large model makes tens of thousands of reads, so they are checked in bulk by C loops over
-prepared lists. Python looks at single guards only after one has failed.
-"""
+"""Check that everything a recorded call read is as it was, and gather the tape's inputs."""
 
 import itertools
 import operator
@@ -13,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from paceline.replay import compat, kinds, places
+from paceline.replay.reads import Reads
 from paceline.replay.refusal import Refusal, Where
 from paceline.replay.signature import Arguments, argument_token, misalignment
 from paceline.replay.tape import Tape
 from paceline.replay.trace.inputs import address_token
-from paceline.replay.trace.state import Read, State
+from paceline.replay.trace.state import State
 
 
 @dataclass
@@ -38,35 +35,11 @@ def name_of(place: places.Place) -> str:
     return f"`{key}`" if isinstance(key, str) else f"a {type(place.args[0]).__name__}"
 
 
-class _Reads:
-    def __init__(self, reads: list[Read], by_value: bool) -> None:
-        self._reads = sorted(reads, key=lambda read: id(read.place.get))
-        self._batch = places.Batch([read.place for read in self._reads])
-        self._values = [read.value for read in self._reads]
-        self._by_value = by_value
-
-    def differences(self) -> list[tuple[Read, Any]]:
-        now = self._batch.values()
-        if now == self._values if self._by_value else all(map(operator.is_, now, self._values)):
-            return []
-        differs = operator.ne if self._by_value else operator.is_not
-        found = []
-        for index in itertools.compress(itertools.count(), map(differs, now, self._values)):
-            if not self._by_value and kinds.same(now[index], self._values[index]):
-                self._values[index] = now[index]
-            else:
-                found.append((self._reads[index], now[index]))
-        return found
-
-
 class Guards:
     def __init__(self, state: State, arguments: Arguments, tape: Tape) -> None:
         reads, items = list(state.reads.values()), state.inputs.items
         self._sources = sources = state.inputs.sources
-        self._reads = [
-            _Reads([read for read in reads if (read.place.get in places.BY_VALUE) == flag], flag)
-            for flag in (False, True)
-        ]
+        self._reads = Reads(reads)
         self._objects = list(arguments.objects)  # alive, so that their ids stay theirs
         self._floats = {i: x for i, x in enumerate(arguments.floats) if i not in sources.floats}
         self._template = [sources.known.get(position) for position in range(len(items))]
@@ -112,12 +85,11 @@ class Guards:
         for index, number in self._floats.items():
             if not kinds.same(number, arguments.floats[index]):
                 miss.changing.add(argument_token(index))
-        for reads in self._reads:
-            for read, value in reads.differences():
-                if any(is_a(value) and is_a(read.value) for is_a in _CAN_BE_INPUTS):
-                    miss.changing.add(read.place.token())
-                else:
-                    miss.note(name_of(read.place), read.where)
+        for read, value in self._reads.differences():
+            if any(is_a(value) and is_a(read.value) for is_a in _CAN_BE_INPUTS):
+                miss.changing.add(read.place.token())
+            else:
+                miss.note(name_of(read.place), read.where)
         if miss.other or miss.changing:
             return []
         addresses = list(map(Tensor.data_ptr, self._fixed))

@@ -17,6 +17,7 @@ from paceline.replay.tape import Op, Ref, Tape, Value, flatten
 aten = torch.ops.aten
 _CONSTANTS = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout)
 _MOST_READS = 512
+_DETACH = aten.detach.default
 _TENSORS = (Tensor, torch.nn.Parameter)
 _LITERALS = (*_CONSTANTS, torch.memory_format, torch.Generator)
 
@@ -37,8 +38,10 @@ def data_of(tensor: Tensor) -> Tensor:
 class Recorder(compat.DispatchMode):
     """Never alters the call: after a refusal it only stops taking notes."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignores_detach: bool = False) -> None:
+        """`ignores_detach` suits a tape that will never run under autograd."""
         super().__init__()
+        self._ignores_detach = ignores_detach
         self.refusal: Refusal | None = None
         self.busy = False  # true while the recorder's own Python runs
         self.offer: scalars.Offer | None = None
@@ -160,6 +163,10 @@ class Recorder(compat.DispatchMode):
         run = compat.direct(func)
         if func.namespace == "profiler":
             return run(*args, **kwargs)
+        if self._ignores_detach and func is _DETACH and (slot := self.find(args[0])) is not None:
+            alias = run(*args)
+            self._slots[id(alias)] = (weakref.ref(alias), slot)
+            return alias
         tensors = [item for item in flatten((*args, *kwargs.values())) if type(item) in _TENSORS]
         op = None
         if self.refusal is None:

@@ -71,6 +71,10 @@ class Region:
         self.entry.reason = refusal.reason
         self.entry.file, self.entry.line = refusal.where or self._home
 
+    def longest_tape(self) -> int:
+        variants = (variant for track in self._tracks.values() for variant in track.variants)
+        return max((len(variant.recording.tape.ops) for variant in variants), default=0)
+
     def refuse(self, caller: Caller, refusal: Refusal, try_children: bool = True) -> Any:
         self.explain(refusal)
         return caller.as_written(try_children)

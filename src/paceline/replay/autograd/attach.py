@@ -113,7 +113,10 @@ class Replay(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         use: _Use = ctx.use
         seeded = sum(1 << i for i, grad in enumerate(grads) if grad is not None)
-        wanted = _wanted(ctx.next_functions, use.segment.individual)
+        if compat.backward_wants_all():
+            wanted = (True,) * len(use.inputs)
+        else:
+            wanted = _wanted(ctx.next_functions, use.segment.individual)
         if not seeded or not any(wanted):
             return (None,) * (2 + len(wanted))
         found = backward.run(use.segment, use.call, grads, wanted, use.inputs, Joint)

@@ -103,7 +103,7 @@ def _derive(
     seeds = (
         template.stand_ins(given) if create_graph else [g.detach() if record else g for g in given]
     )
-    recorder = Recorder()
+    recorder = Recorder(ignores_detach=True)
     if record:
         for seed in seeds:
             recorder.add_input(seed)

@@ -176,7 +176,8 @@ def is_calm(needed: int, owner: object) -> bool:
     """A large capture waits while another large region warms up, which would only undo it."""
     for identity in [i for i, when in _warming.items() if _calls - when > _CALM_CALLS]:
         del _warming[identity]
-    return needed < _LARGE or not _warming.keys() - {id(owner)}
+    has_pool = any(pool.is_idle() and pool.reserved >= _LARGE for pool in _pools())
+    return needed < _LARGE or has_pool or not _warming.keys() - {id(owner)}
 
 
 def has_room(device: int, extra: int = 0, reusing_idle: bool = False) -> bool:

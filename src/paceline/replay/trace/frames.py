@@ -158,6 +158,7 @@ class _Probe:
 
     def leave(self, result: Any = None) -> None:
         self.current = None
+        vars(self).pop("frame", None)  # it leads to the script's frames, and so to its tensors
 
     fail = stop = leave
 
