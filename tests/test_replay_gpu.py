@@ -176,3 +176,23 @@ def test_a_recurrent_layer():
 
     compare(scenario, "cuda")
     assert entry("LSTM").reason or entry("LSTM").replayed
+
+
+def test_data_parallel_on_one_gpu_still_moves_inputs_and_checks_devices():
+    def scenario(device):
+        model = nn.DataParallel(Net(lambda self, h, scale: h * scale), [0]).cuda()
+        for _ in range(STEPS):
+            model(batch("cpu"), scale=torch.tensor([2.0])).square().sum().backward()
+        with pytest.raises(RuntimeError, match="parameters and buffers on device"):
+            model.cpu()(batch("cpu"), scale=1)
+        return model
+
+    compare(scenario, "cuda", "Net")
+
+
+def test_data_parallel_with_replicas_runs_as_written():
+    def scenario(device):
+        return train(nn.DataParallel(Net().eval(), [0, 0]).cuda(), device)
+
+    compare(scenario, "cuda", "SGD", 1e-12)
+    assert "several GPUs" in entry("DataParallel").reason

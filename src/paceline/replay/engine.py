@@ -31,6 +31,7 @@ class _Slot:
     weights: list[torch.Tensor] | None = None
     watch: casts.Watch = field(default_factory=casts.Watch)
     last_call: int = 0
+    was_replayed: bool = False  # at that call
     fruitless: int = 0
     children_gain: bool = False
     asleep: int = 0
@@ -77,18 +78,19 @@ class Engine:
             pools.count_call()
         region = slot.region
         region.entry.calls += 1
-        slot.last_call = self._calls
+        slot.last_call, slot.was_replayed = self._calls, False
         if kind == "optimizer" and compat.autocast_is_caching():
             casts.note_step()
         if slot.asleep:
             slot.asleep -= 1
             return caller.as_written(slot.children_gain)
-        own, others = region.progress, self.progress
+        own, others, replayed = region.progress, self.progress, region.entry.replayed
         refusal, try_children = self._refusal(kind, root, slot)
         if refusal is not None:
             result = region.refuse(caller, refusal, try_children)
         else:
             result = region.call(caller, args if kind == "function" else args[1:], kwargs)
+        slot.was_replayed = region.entry.replayed != replayed and region.progress != own
         self._account(slot, region.progress != own, self.progress != others)
         return result
 
@@ -101,6 +103,10 @@ class Engine:
             yield
         finally:
             self.quiet &= not is_owner
+
+    def has_just_replayed(self, module: Any) -> bool:
+        slot = self._slots.get(id(module))
+        return slot is not None and slot.was_replayed and not self.quiet
 
     def enter_traced(self, root: Any) -> None:
         """A would-be region is called inside the one that is being recorded."""

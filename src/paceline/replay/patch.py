@@ -39,6 +39,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
         _replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
         _replace(torch, "clear_autocast_cache", casts.end_block)
         _patch_optimizers()
+        _patch_data_parallel()
         _watch_for_graphs()
 
 
@@ -150,6 +151,27 @@ def _subclasses(cls: type) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
+
+
+def _patch_data_parallel() -> None:
+    """On one GPU the wrapper only walks the model to check devices, which guards do too.
+
+    That walk can take as long as the replay, so it is left out while the model is being replayed.
+    """
+    original = torch.nn.DataParallel.forward
+
+    @functools.wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and compat.compiler_callback() is None:
+            if args and len(self.device_ids) == 1 and ENGINE.has_just_replayed(self.module):
+                first = next(self.module.parameters(), None)
+                if first is not None and first.device == self.src_device_obj:
+                    (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids)
+                    return self.module(*args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    compat.hide_from_compiler(forward)
+    _replace(torch.nn.DataParallel, "forward", forward)
 
 
 def _watch_for_graphs() -> None:

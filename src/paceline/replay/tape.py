@@ -165,12 +165,11 @@ def flatten(items: Iterable[Any]) -> list[Any]:
 
 
 def pruned(tape: Tape) -> Tape:
-    """Without the views and copies that nothing uses, most of which autograd made."""
+    """Without the operations that have no effect: autograd's views, and reads made ahead."""
     live = set(tape.outputs)
     ops = []
     for op in reversed(tape.ops):
-        removable = op.is_view or op.func is torch.ops.aten.clone.default
-        if not removable or not live.isdisjoint(op.outs):
+        if op.writes or op.is_random or not op.outs or not live.isdisjoint(op.outs):
             live.update(op.reads)
             ops.append(op)
     return replace(tape, ops=tuple(reversed(ops)))

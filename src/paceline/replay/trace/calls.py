@@ -5,6 +5,7 @@ import functools
 import re
 import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -89,7 +90,7 @@ def _by_effect(
         for item in everything:
             objects.iterate(state, item)
     elif effect is Effect.LOOKS_UP:
-        _look_up(at, function, [] if native.name == "__call__" else args, kwargs)
+        _look_up(at, function, args, kwargs)
     elif effect is not Effect.NONE:
         _check_pure(native, args, kwargs)
         for item in everything:
@@ -132,10 +133,6 @@ def _look_up(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> No
         if kinds.is_tensor(item):
             raise Refusal(f"passes a tensor to {function.__name__}, which remembers or inspects it")
         objects.use(at.state, item)
-    if type(function).__name__ in ("weakref", "ReferenceType") and not at.state.is_external(
-        function
-    ):
-        return
     place = places.result(function, tuple(args), kwargs)
     at.then(lambda result: at.state.read(place, result))
 
@@ -227,6 +224,15 @@ def _cached(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     _look_up(at, args[0], args[1:], kwargs)
 
 
+def _dereference(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    state, reference = at.state, args[0]
+    if state.is_external(reference):
+        # A guard holds what it expects, so that had better be kept alive by something else.
+        if reference() is not None and not state.is_external(reference()):
+            raise Refusal("reads an object through a weak reference")
+        state.read(places.result(reference, (), {}))
+
+
 def _warn(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     """A warning that is shown goes on to print. One that is not depends on the filters."""
     objects.use(at.state, args)
@@ -264,6 +270,7 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
         _iter: (iter,),
         _float: (float,),
         _cached: (functools.cache(id),),
+        _dereference: (weakref.ref(call),),
         _warn: (warnings.warn,),
         _set_compiler: (compat.set_compiler_callback,),
         _push_function_mode: (compat.push_function_mode,),

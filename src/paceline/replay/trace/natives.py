@@ -48,7 +48,6 @@ _EFFECTS = {
             "builtins.function": "__get__",
             "builtins.method": "()",
             "builtins.type": "__instancecheck__ __subclasscheck__ mro",
-            "builtins.generator": "*",
             "_abc": "_abc_instancecheck _abc_subclasscheck",
             "sys": "exc_info exception",
             "_thread": "get_ident",
@@ -91,6 +90,7 @@ _EFFECTS = {
         Effect.ITERATES,
         {
             "builtins": "next",
+            "builtins.generator": "*",
             "builtins.list": "()",
             "builtins.tuple": "() __new__ __iter__ __len__",
             "builtins.zip": "()",
@@ -145,8 +145,6 @@ _EFFECTS = {
     **_table(
         Effect.LOOKS_UP,
         {
-            "weakref.ReferenceType": "__call__",
-            "builtins.weakref": "__call__",
             "_contextvars.ContextVar": "get",
             "torch._C": "_storage_Use_Count _accelerator_getAccelerator _jit_is_tracing",
         },

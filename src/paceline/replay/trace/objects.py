@@ -37,7 +37,7 @@ _STABLE = frozenset(
         *kinds.ATOMS,
     }
 )
-_STABLE_MODULES = ("torch", "re", "typing", "optree", "_thread", "functools")
+_STABLE_MODULES = ("torch", "re", "typing", "optree", "_thread", "functools", "_contextvars")
 
 
 def is_python(state: State, obj: Any, method: str) -> bool:
@@ -102,7 +102,7 @@ def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> N
     position = state.inputs.position(tensor)
     if not isinstance(found, _NATIVE_FIELDS):
         if id(tensor) in state.external:
-            state.item(state.dict_of(tensor) or {}, name)
+            state.item(state.dict_of(tensor), name)
         elif position is not None and found is MISSING:
             if name in vars(tensor):
                 raise Refusal(f"reads `{name}`, which was set on a tensor that it is given")
