@@ -263,6 +263,7 @@ ODD = {
     "view in place": lambda self, h: (y := h * 2, y[:, 1:3].mul_(h[:, :2]))[0],
     "no grad": lambda self, h: h * torch.no_grad()(torch.sin)(h),
     "prod": lambda self, h: h * h.prod(1, keepdim=True),
+    "learned fill": lambda self, h: h.masked_fill(h > 0, self.last.bias[0]),
     "singular values": lambda self, h: h * torch.linalg.svdvals(h).sum(),
     "complex": lambda self, h: torch.fft.irfft(torch.fft.rfft(h) * torch.fft.rfft(h.sin())),
     "hook": lambda self, h: (h.register_hook(lambda grad: grad * 0.5), h)[1],

@@ -161,6 +161,21 @@ def test_results_share_memory_as_written(device):
     compare(scenario, device, "Views", 1e-12)
 
 
+def test_results_that_are_chunks_of_one_tensor(device):
+    class Encoder(Net):
+        def forward(self, x):
+            return super().forward(x).chunk(2, 1)
+
+    def scenario(device):
+        model = Encoder().to(device)
+        for _ in range(STEPS):
+            mean, spread = model(batch(device))
+            (mean.square().sum() + spread.exp().sum()).backward()
+        return model
+
+    compare(scenario, device, "Encoder")
+
+
 def test_an_argument_changed_in_place(device):
     def scenario(device):
         model = nn.Sequential(nn.ReLU(inplace=True), Net()).to(device)
@@ -240,6 +255,19 @@ def test_host_reads_of_a_buffer_follow_its_contents(device):
         return train(model.to(device), device, before, steps=24)
 
     compare(scenario, device, "Net")
+
+
+def test_a_mask_argument_that_python_tests(device):
+    def scenario(device):
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        model, seen = nn.TransformerEncoder(layer, 2).to(device), []
+        for step in range(24):
+            mask = nn.Transformer.generate_square_subsequent_mask(5, device, torch.float64)
+            seen.append(model(batch(device), mask.t().contiguous() if step % 8 == 7 else mask))
+            seen[-1].sin().sum().backward()
+        return model, seen
+
+    compare(scenario, device, "TransformerEncoder", 1e-12)
 
 
 def test_weights_edited_between_calls(device):

@@ -130,6 +130,14 @@ def a_tensor_attribute():
     return torch.ones(1), lambda held: getattr(held, "scale", 2), set_scale
 
 
+def doubled_inside(variable):
+    token = variable.set(2 * variable.get())
+    try:
+        return variable.get()
+    finally:
+        variable.reset(token)
+
+
 def space():
     return types.SimpleNamespace(scale=2)
 
@@ -139,15 +147,19 @@ GUARDED = {
     "int to float": case(space, lambda c: c.scale, lambda c: setattr(c, "scale", 2.5)),
     "to a tensor": case(space, lambda c: c.scale, lambda c: setattr(c, "scale", torch.tensor(3))),
     "deleted": case(space, lambda c: getattr(c, "scale", 3), lambda c: delattr(c, "scale")),
-    "by name": case(space, lambda c: getattr(c, "sca" + str("le")), set_scale),
+    "by name": case(space, lambda c: getattr(c, "SCALE".lower()), set_scale),
     "vars": case(space, lambda c: sum(vars(c).values()), set_scale),
-    "replaced vars": case(Dynamic, lambda c: c.scale, lambda c: setattr(c, "__dict__", {"scale": 3})),
+    "replaced vars": case(
+        Dynamic, lambda c: c.scale, lambda c: setattr(c, "__dict__", {"scale": 3})
+    ),
     "slot": case(Slotted, lambda c: c.scale, set_scale),
     "__getattr__": case(Dynamic, lambda c: c.scale, lambda c: c.table.update(scale=3)),
     "shadows __getattr__": case(Dynamic, lambda c: c.scale, set_scale),
     "property": case(Dynamic, lambda c: c.doubled, lambda c: c.table.update(scale=3)),
     "enum": case(lambda: [Kind.SMALL], lambda c: c[0].value, set_item(0, value=Kind.LARGE)),
-    "nested": case(lambda: {"a": ({"b": [2]},)}, lambda c: c["a"][0]["b"][-1], set_item("a", 0, "b", 0)),
+    "nested": case(
+        lambda: {"a": ({"b": [2]},)}, lambda c: c["a"][0]["b"][-1], set_item("a", 0, "b", 0)
+    ),
     "new key": case(dict, lambda c: c.get("k", 2), set_item("k")),
     "membership": case(set, lambda c: 2 + ("k" in c), lambda c: c.add("k")),
     "in a list": case(lambda: [1], lambda c: 2 + (3 in c), set_item(0)),
@@ -170,18 +182,27 @@ GUARDED = {
     "array": case(lambda: np.array([2.0]), lambda c: float(c[0]), set_item(0)),
     "array sum": case(lambda: np.array([2.0]), lambda c: float(np.sum(c * 2)), set_item(0)),
     "partial": case(
-        lambda: functools.partial(int, "10", base=2), lambda c: c(), lambda c: c.keywords.update(base=3)
+        lambda: functools.partial(int, "10", base=2),
+        lambda c: c(),
+        lambda c: c.keywords.update(base=3),
     ),
     "bound method": case(lambda: {"k": 2}.get, lambda c: c("k"), lambda c: c.__self__.update(k=3)),
-    "context variable": case(lambda: contextvars.ContextVar("v"), lambda c: c.get(2), lambda c: c.set(3)),
+    "context variable": case(
+        lambda: contextvars.ContextVar("v"), lambda c: c.get(2), lambda c: c.set(3)
+    ),
     "tensor contents": case(lambda: torch.ones(1), lambda c: 2 * c.item(), set_item(0)),
+    "variable set inside": case(
+        lambda: contextvars.ContextVar("v", default=2), doubled_inside, lambda c: c.set(3)
+    ),
     "closure": a_closure,
     "global": a_global,
     "builtin": a_shadowed_builtin,
     "class attribute": a_class(lambda c: setattr(type(c).__base__, "scale", 3)),
     "overridden": a_class(lambda c: setattr(type(c), "scale", 3)),
     "special method": a_class(lambda c: setattr(type(c), "__len__", lambda self: 3)),
-    "reassigned class": a_class(lambda c: setattr(c, "__class__", type("New", (type(c),), {"scale": 3}))),
+    "reassigned class": a_class(
+        lambda c: setattr(c, "__class__", type("New", (type(c),), {"scale": 3}))
+    ),
     "defaults": a_function(lambda f: setattr(f, "__defaults__", (3,))),
     "keyword defaults": a_function(lambda f: f.__kwdefaults__.update(second=3)),
     "function attribute": a_function(lambda f: setattr(f, "third", 3)),
@@ -190,7 +211,7 @@ GUARDED = {
     "cache": a_cache,
     "thread local": a_thread_local,
     "tensor attribute": a_tensor_attribute,
-}  # fmt: skip
+}
 UNGUARDABLE = {
     "weak reference": a_weak_reference,
     "deque": case(lambda: collections.deque([2]), lambda c: c[0], set_item(0)),
@@ -201,7 +222,7 @@ UNGUARDABLE = {
     "iterator": case(lambda: iter(range(99)), next, next),
     "live generator": case(lambda: (n for n in range(99)), lambda c: c.send(None), next),
     "attrgetter": case(space, lambda c: operator.attrgetter("scale")(c), set_scale),
-    "format": case(space, lambda c: int("{0.scale}".format(c)), set_scale),  # noqa: UP032
+    "format": case(space, lambda c: int("{0.scale}".format(c)), set_scale),  # noqa: UP030, UP032
     "tolist": case(lambda: torch.ones(1), lambda c: c.tolist()[0], set_item(0)),
     "numpy": case(lambda: torch.ones(1), lambda c: float(c.numpy()[0]), set_item(0)),
     "hidden read": case(lambda: torch.ones(1), lambda c: torch.tensor([c[0]]), set_item(0)),
@@ -357,9 +378,16 @@ def test_an_effect_still_happens(name, capsys, caplog):
         caplog.clear()
         model, seen = Net(EFFECTS[name]).eval(), []
         model.log = log = types.SimpleNamespace(
-            calls=0, last=None, flag=False, table={}, items=[], array=np.zeros(1),
-            total=torch.zeros(()), counts=collections.Counter(), lists=collections.defaultdict(list),
-        )  # fmt: skip
+            calls=0,
+            last=None,
+            flag=False,
+            table={},
+            items=[],
+            array=np.zeros(1),
+            total=torch.zeros(()),
+            counts=collections.Counter(),
+            lists=collections.defaultdict(list),
+        )
 
         def before(step):
             seen.append((log.last, log.flag, dict(log.table), len(log.items), log.total.clone()))

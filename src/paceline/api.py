@@ -46,17 +46,15 @@ def disable() -> None:
 def replay(target: Target) -> Target:
     """Make a module or a function, such as a whole training step, a region. Also a decorator."""
     with OwnImports():
-        from paceline.replay import explicit
+        from paceline.replay.explicit import replay as mark
 
     farewell.expect()
-    result: Target = explicit.replay(target)
-    return result
+    return mark(target)
 
 
 def skip(target: Target) -> Target:
     """Always run a module or a function as written. Also a decorator."""
     with OwnImports():
-        from paceline.replay import explicit
+        from paceline.replay.explicit import skip as mark
 
-    result: Target = explicit.skip(target)
-    return result
+    return mark(target)

@@ -13,6 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 
+from paceline.replay import kinds
+
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
 
@@ -292,7 +294,7 @@ def gradient_like(edge: Edge) -> tuple[list[int], torch.dtype, torch.device]:
     return metadata.shape, metadata.dtype, metadata.device
 
 
-@functools.cache
+@kinds.by_class
 def saves_tensors(node_type: type) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(node_type))
 
@@ -327,7 +329,7 @@ def unowned(tensor: Tensor) -> Tensor:
     alias = _C._construct_storage_from_data_pointer(
         storage.data_ptr(), tensor.device, storage.nbytes()
     )
-    return over(alias, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return over(alias, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
 def over(

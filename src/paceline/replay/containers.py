@@ -23,7 +23,7 @@ def take_apart(obj: Any) -> tuple[Layout, list[Any]] | None:
         return Layout(cls, len(obj)), list(obj)
     if cls is dict:
         return Layout(cls, tuple(obj)), list(obj.values())
-    base: Any = kinds.native_base(cls)
+    base = kinds.native_base(cls)
     keys: tuple[Any, ...] | int
     if base in kinds.MAPPINGS:
         keys = tuple(base.__iter__(obj))
@@ -45,7 +45,7 @@ def take_apart(obj: Any) -> tuple[Layout, list[Any]] | None:
 
 def assemble(layout: Layout, parts: Sequence[Any]) -> Any:
     """A container of that layout, made without running its class's Python."""
-    base: Any = kinds.native_base(layout.cls)
+    base = kinds.native_base(layout.cls)
     count = layout.keys if isinstance(layout.keys, int) else len(layout.keys)
     if issubclass(base, tuple):
         obj = base.__new__(layout.cls, parts[:count])

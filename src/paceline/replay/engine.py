@@ -1,6 +1,7 @@
 """Decide which calls are regions, and hand those to their `Region`."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -110,16 +111,18 @@ class Engine:
 
     def enter_traced(self, root: Any) -> None:
         """A would-be region is called inside the one that is being recorded."""
-        if threading.get_ident() != self.thread:
-            return
+        if threading.get_ident() == self.thread:
+            recording.interrupt(lambda: self._objection_to_inner(root))
+
+    def _objection_to_inner(self, root: Any) -> Refusal | None:
         if skipping.names_object(root):
-            recording.interrupt(Refusal(f"calls {type(root).__name__}, which is skipped"))
-        elif self.mode == "auto" and self.tracing == "module" and id(root) in self._slots:
+            return Refusal(f"calls {type(root).__name__}, which is skipped")
+        if self.mode == "auto" and self.tracing == "module" and id(root) in self._slots:
             # A second tape of a large model would double the set-up, and gain next to nothing.
             region = self._slots[id(root)].region
             if not region.entry.nested and region.longest_tape() > _LARGE_TAPE:
-                reason = f"calls {type(root).__name__}, which is replayed by itself"
-                recording.interrupt(Refusal(reason))
+                return Refusal(f"calls {type(root).__name__}, which is replayed by itself")
+        return None
 
     def _is_region(self, kind: str, root: Any) -> bool:
         if kind == "module" and compat.is_replica(root):
@@ -134,7 +137,7 @@ class Engine:
                 del self._slots[identity]
         identity, slots = id(root), self._slots
         try:
-            alive = weakref.ref(root, lambda _: slots.pop(identity, None))
+            alive = weakref.ref(root, functools.partial(self._close, identity))
         except TypeError:
             return None
         name, where = _describe(kind, root)
@@ -142,6 +145,10 @@ class Engine:
         home = where or blame(sys._getframe())
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
         return slots[identity]
+
+    def _close(self, identity: int, dead: object) -> None:
+        self._slots.pop(identity, None)
+        pools.release(everything=False, at_once=False)
 
     def _refusal(self, kind: str, root: Any, slot: _Slot) -> tuple[Refusal | None, bool]:
         """What rules out a replay of this call whatever it does, and if its children may be."""
@@ -158,6 +165,8 @@ class Engine:
             return Refusal("is called during a backward pass"), False
         if (other := compat.interference()) is not None:
             return Refusal(f"runs under {other}"), False
+        if (obstacle := recording.obstacle()) is not None:
+            return obstacle, False
         if kind != "optimizer" and compat.autocast_is_caching():
             if kind == "module" and (slot.weights is None or self._calls % 256 == 0):
                 slot.weights = list(torch.nn.Module.parameters(root))

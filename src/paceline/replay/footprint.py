@@ -24,7 +24,7 @@ class Footprint:
     def _expected(self, arguments: Arguments) -> int:
         return int(self._per_element[torch.is_grad_enabled()] * _elements(arguments))
 
-    def make_room(self, arguments: Arguments, warming: object | None) -> None:
+    def make_room(self, arguments: Arguments, warming: int | None) -> None:
         pools.make_room(self._expected(arguments), warming)
 
     def has_room_for_backward(self, arguments: Arguments, tape: Tape, inputs: list[Any]) -> bool:
@@ -39,8 +39,8 @@ class Footprint:
         return pools.has_room(tape.gpu.index, needed, reusing_idle=True)
 
     @contextlib.contextmanager
-    def room_for(self, arguments: Arguments, warming: object | None) -> Iterator[None]:
-        """`warming` is the owner of a call that is on its way to being replayed."""
+    def room_for(self, arguments: Arguments, warming: int | None) -> Iterator[None]:
+        """`warming` identifies a call that is on its way to being replayed."""
         self.make_room(arguments, warming)
         measures = warming is not None and torch.cuda.is_initialized()
         before = torch.cuda.memory_allocated() if measures else 0

@@ -5,10 +5,12 @@ import functools
 import gc
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 
 # Immutable, with nothing inside: an equal value serves as well as the same object.
@@ -28,8 +30,13 @@ def is_mutable_class(cls: type) -> bool:
     return bool(cls.__flags__ & _HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE
 
 
-@functools.lru_cache(maxsize=4096)
-def native_base(cls: type) -> type:
+def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember what a function says of each class."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+@by_class
+def native_base(cls: type) -> Any:
     """The class written in C that gives instances of `cls` their layout."""
     while (
         is_mutable_class(cls)
@@ -51,7 +58,7 @@ def proxied(proxy: Any) -> Any:
 
 def instance_dict(obj: Any) -> dict[str, Any] | None:
     try:
-        return native_base(type(obj)).__getattribute__(obj, "__dict__")  # type: ignore[call-arg,no-any-return]
+        return native_base(type(obj)).__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return None
 

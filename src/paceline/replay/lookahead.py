@@ -1,7 +1,8 @@
 """Before a replay, work out the numbers that the region's Python branched on or baked in.
 
-They may come from changing floats, or from small tensors of state such as a buffer. A number that
-depends on the call's data is only known after the work is done, so that is a refusal.
+They may come from changing floats, from small tensors of state such as a buffer, or from a plain
+test of an argument such as a mask. Any other number that depends on the call's data is only known
+after the work is done, so that is a refusal.
 """
 
 import math
@@ -15,9 +16,13 @@ from paceline.replay import compat, kinds, ops
 from paceline.replay.backends import loop
 from paceline.replay.recorder import Expectation, Recorder
 from paceline.replay.refusal import Refusal
-from paceline.replay.tape import Tape, sliced
+from paceline.replay.tape import Op, Tape, Value, sliced
 
 _LARGEST_STATE = 4096  # elements in a tensor that is read ahead
+_TESTS = frozenset(
+    """eq ne lt le gt ge equal all any isnan isinf logical_not logical_and logical_or bitwise_not
+    bitwise_and bitwise_or triu tril _to_copy clone""".split()
+)
 
 
 class Lookahead:
@@ -29,12 +34,14 @@ class Lookahead:
         written = [self._slice.inputs[position] for position in self._slice.written]
         if len(self._slice.storages(written)) < len(written):  # cloning them would part them
             raise Refusal(ops.READS_VALUE, expectations[0].where)
+        inputs = (tape.values[slot] for slot in self._slice.inputs)
+        self._remembers = not written and not any(v and _is_large(v) for v in inputs)
         self._passed: tuple[list[Any], list[Tensor]] | None = None
 
     def failure(self, inputs: Sequence[Any]) -> Expectation | None:
         items = [inputs[position] for position in self._positions]
         with compat.as_recorded(), compat.below_autograd():
-            snapshot = None if self._slice.written else _snapshot(items)
+            snapshot = _snapshot(items) if self._remembers else None
             if snapshot and self._passed and _unchanged(snapshot, self._passed):
                 return None
             for position in self._slice.written:
@@ -80,23 +87,38 @@ def plan(tape: Tape, recorder: Recorder, arguments: int, stored: list[int]) -> l
 
 def _data_reads(tape: Tape, arguments: int) -> dict[int, int]:
     """For each number that cannot be known ahead, the slot of the read that it came from."""
-    unknown = tape.storages(tape.inputs[:arguments])
+    data = tape.storages(tape.inputs[:arguments])  # these may be tested, as a mask is
+    unknown: set[int] = set()
     origin: dict[int, int] = {}
 
-    def is_unknown(slot: int) -> bool:
+    def is_data(slot: int) -> bool:
         value = tape.values[slot]
-        if value is None:
-            return slot in origin
-        return value.storage in unknown or math.prod(value.shape) > _LARGEST_STATE
+        return value is not None and (value.storage in data or _is_large(value))
 
     for op in tape.ops:
-        if op.is_random or any(map(is_unknown, op.reads)):
-            outs = [slot for slot in op.outs if slot is not None]
-            unknown |= tape.storages((*outs, *op.writes))
+        outs = [slot for slot in op.outs if slot is not None]
+        made = tape.storages((*outs, *op.writes))
+        is_known = not op.is_random and unknown.isdisjoint(tape.storages(op.reads))
+        is_known = is_known and not any(slot in origin for slot in op.reads)
+        if is_known and any(map(is_data, op.reads)):
+            data |= made
+            is_known = _only_tests(op, tape)
+        if not is_known:
+            unknown |= made
             for slot in outs:
                 if tape.values[slot] is None:
                     origin[slot] = next((origin[r] for r in op.reads if r in origin), slot)
     return origin
+
+
+def _is_large(value: Value) -> bool:
+    return math.prod(value.shape) > _LARGEST_STATE
+
+
+def _only_tests(op: Op, tape: Tape) -> bool:
+    if op.func is compat.READ_SCALAR:
+        return tape.tensor(op.reads[0]).dtype is torch.bool
+    return op.is_view or (not op.writes and ops.facts(op.func).name in _TESTS)
 
 
 def _descendants(tape: Tape, slots: set[int]) -> set[int]:

@@ -92,6 +92,8 @@ def refusal(known: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> str | 
     """Why this use of an operation cannot go on a tape, if it cannot."""
     if known.name in _CHANGED_BACKWARD and not args[0].requires_grad:
         return None
+    if known.name.startswith("masked_fill") and getattr(args[2], "requires_grad", False):
+        return other_formula("masked_fill with a learned value")
     if not known.is_data_shaped:
         return known.refusal
     if known.name == "index":

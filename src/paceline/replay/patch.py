@@ -38,6 +38,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
         _patched.add("torch")
         _replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
         _replace(torch, "clear_autocast_cache", casts.end_block)
+        _replace(torch.cuda, "empty_cache", pools.empty_cache_for_script)
         _patch_optimizers()
         _patch_data_parallel()
         _watch_for_graphs()
@@ -147,7 +148,7 @@ def _route_step(wrapper: Any) -> None:
         cell.cell_contents = routed("optimizer", cell.cell_contents)
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
@@ -162,12 +163,17 @@ def _patch_data_parallel() -> None:
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and compat.compiler_callback() is None:
-            if args and len(self.device_ids) == 1 and ENGINE.has_just_replayed(self.module):
-                first = next(self.module.parameters(), None)
-                if first is not None and first.device == self.src_device_obj:
-                    (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids)
-                    return self.module(*args, **kwargs)
+        is_eager = not is_dynamo_compiling() and compat.compiler_callback() is None
+        if (
+            is_eager
+            and args
+            and len(self.device_ids) == 1
+            and ENGINE.has_just_replayed(self.module)
+        ):
+            first = next(self.module.parameters(), None)
+            if first is not None and first.device == self.src_device_obj:
+                (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids)
+                return self.module(*args, **kwargs)
         return original(self, *args, **kwargs)
 
     compat.hide_from_compiler(forward)

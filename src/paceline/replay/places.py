@@ -40,7 +40,7 @@ def _is_plain(obj: Any) -> bool:
 
 
 def _field(obj: Any, name: str) -> Any:
-    base: Any = kinds.native_base(type(obj))
+    base = kinds.native_base(type(obj))
     try:
         return base.__getattribute__(obj, name)
     except AttributeError:
@@ -61,7 +61,7 @@ def size(container: Any) -> Place:
 
 
 def _size(container: Any) -> int:
-    base: Any = kinds.native_base(type(container))
+    base = kinds.native_base(type(container))
     return base.__len__(container)  # type: ignore[no-any-return]
 
 
@@ -70,7 +70,7 @@ def order(container: Any) -> Place:
 
 
 def keys(container: Any) -> tuple[Any, ...]:
-    base: Any = kinds.native_base(type(container))
+    base = kinds.native_base(type(container))
     return tuple(base.__iter__(container))
 
 
@@ -110,7 +110,7 @@ class Target(NamedTuple):
 
 
 def store_item(container: Any, key: Any, value: Any) -> None:
-    base: Any = kinds.native_base(type(container))
+    base = kinds.native_base(type(container))
     if value is not MISSING:
         base.__setitem__(container, key, value)
     elif base.__contains__(container, key):

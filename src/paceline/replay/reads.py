@@ -53,7 +53,7 @@ def _stamp_offset(place: places.Place) -> int | None:
 class Reads:
     def __init__(self, reads: list[Read]) -> None:
         stamped: dict[tuple[int, int], list[Read]] = collections.defaultdict(list)
-        others = []
+        others: list[Read] = []
         use_stamps = len(reads) > _FEW and stamps.available()
         for read in reads:
             offset = _stamp_offset(read.place) if use_stamps else None

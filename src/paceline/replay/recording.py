@@ -51,16 +51,22 @@ class Recording:
         return inputs
 
 
-def interrupt(refusal: Refusal) -> None:
-    """Refuse the call that is being recorded, if there is one."""
+def interrupt(objection: Callable[[], Refusal | None]) -> None:
+    """Refuse the call that is being recorded, if `objection`, which runs unwatched, has one."""
     if _active is not None:
-        _active.stop(refusal)
+        recorder = _active.recorder
+        was_busy, recorder.busy = recorder.busy, True
+        refusal = objection()
+        recorder.busy = was_busy
+        if refusal is not None:
+            _active.stop(refusal)
 
 
 def obstacle() -> Refusal | None:
-    """Why nothing can be recorded just now, if so."""
-    tracer = sys.gettrace()
-    if tracer is not None and not type(tracer).__module__.startswith("coverage"):
+    """Why nothing can be recorded or replayed just now, if so."""
+    tracer, monitoring = sys.gettrace(), getattr(sys, "monitoring", None)
+    is_traced = tracer is not None and not type(tracer).__module__.startswith("coverage")
+    if is_traced or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)):
         return Refusal("runs under a debugger or another tracer")
     if not frames.supported():
         return Refusal("runs on a Python build whose frames Paceline cannot read")
@@ -68,20 +74,14 @@ def obstacle() -> Refusal | None:
 
 
 def record(
-    call: Callable[[], Any], root: Any, arguments: Arguments, changing: set[Hashable]
+    call: Callable[[], Any], root: Any, arguments: Arguments, changing: frozenset[Hashable]
 ) -> tuple[Any, Recording | Refusal]:
     """The call's result, and its recording. An exception from the call passes through."""
     global _active
     recorder = Recorder()
-    try:
-        with compat.no_function_modes():
-            state = State(recorder, arguments, root, changing)
-    except Exception as error:
-        early = internal(error)
-    else:
-        early = None
-    if early is not None:
-        return call(), early
+    state = _state(recorder, arguments, root, changing)
+    if isinstance(state, Refusal):
+        return call(), state
     tracer = Tracer(recorder, state)
     settings = compat.settings()
     if not isinstance(root, torch.optim.Optimizer):
@@ -103,6 +103,16 @@ def record(
                 return returned, _assemble(returned, tracer, arguments)
         except Exception as error:
             return returned, internal(error)
+
+
+def _state(
+    recorder: Recorder, arguments: Arguments, root: Any, changing: frozenset[Hashable]
+) -> State | Refusal:
+    try:
+        with compat.no_function_modes():
+            return State(recorder, arguments, root, changing)
+    except Exception as error:
+        return internal(error)
 
 
 def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:

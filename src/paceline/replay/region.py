@@ -1,32 +1,27 @@
 """One module, optimizer or function, and the decision at each of its calls: replay it or not."""
 
-import collections
 import sys
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-
-from paceline.replay import audit, compat, recording, signature
+from paceline.replay import audit, compat, recording, signature, tracks
 from paceline.replay.backends import loop, pools, runner
 from paceline.replay.footprint import Footprint
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Miss
 from paceline.replay.ledger import Entry
+from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal, Where
 from paceline.replay.signature import Arguments
-from paceline.replay.tape import Tape
 from paceline.replay.timing import Sample, Verdict
+from paceline.replay.tracks import Track, Tracks
 from paceline.replay.variant import Variant
 
-_MOST_VARIANTS = 32
-_MOST_TRACKS = 128
-_MOST_UNUSED = 3  # recordings of one signature that no call has matched
-_IDLE_CALLS = 256  # after which a variant may make way for another
-_RECENT_CALLS, _FEW_SIGNATURES = 64, 8
 _FEWEST_OPS = 6  # a replay's own cost is about that of this many operations
-_LONGEST_WAIT = 1 << 16
+_SETTLED = 4  # matching calls after which an earlier refusal is history
+_LONGEST_CONTEST = 64  # calls, after which replays are timed whatever backend they get
 
 
 class Caller(Protocol):
@@ -38,286 +33,205 @@ class Caller(Protocol):
     def traced(self) -> Any: ...
 
 
-@dataclass(eq=False)
-class Track:
-    """The history of one signature."""
-
-    calls: int = 0
-    variants: list[Variant] = field(default_factory=list)  # the last one used comes first
-    wait: int = 1  # unmatched calls until the next recording; a first one often sets things up
-    backoff: int = 2
-    refusal: Refusal | None = None
-    try_children: bool = False
-    floats: list[float] = field(default_factory=list)
-    changing: set[Hashable] = field(default_factory=set)
+@dataclass(slots=True)
+class _Call:
+    caller: Caller
+    arguments: Arguments
+    track: Track
 
 
 class Region:
+    """`is_timed` makes a replay prove that it is faster. `home` is the line to blame by default."""
+
     def __init__(self, entry: Entry, home: Where | None, is_timed: bool) -> None:
         self.entry = entry
-        self._home = home or (None, None)  # its definition, or else the line that calls it
+        self.progress = 0  # counts the calls that were replayed, or brought that nearer
+        self._home = home or (None, None)
         if entry.file is None:
             entry.file, entry.line = self._home
-        self.progress = 0  # counts the calls that were replayed, or brought that nearer
         self._is_timed = is_timed
-        self._calls = 0
-        self._tracks: dict[Hashable, Track] = {}
-        self._recent: collections.deque[Track] = collections.deque(maxlen=_RECENT_CALLS)
-        self._changing: set[Hashable] = set()
+        self._tracks = Tracks(is_timed)
         self._footprint = Footprint()
         self._retired: Refusal | None = None
 
-    def explain(self, refusal: Refusal) -> None:
-        self.entry.reason = refusal.reason
-        self.entry.file, self.entry.line = refusal.where or self._home
-
     def longest_tape(self) -> int:
-        variants = (variant for track in self._tracks.values() for variant in track.variants)
-        return max((len(variant.recording.tape.ops) for variant in variants), default=0)
+        return max((len(v.recording.tape.ops) for v in self._tracks.variants()), default=0)
 
-    def refuse(self, caller: Caller, refusal: Refusal, try_children: bool = True) -> Any:
-        self.explain(refusal)
+    def refuse(self, caller: Caller, refusal: Refusal, try_children: bool) -> Any:
+        self._explain(refusal)
         return caller.as_written(try_children)
 
     def call(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._calls += 1
         arguments = self._retired or _flattened(args, kwargs)
         if isinstance(arguments, Refusal):
             return self.refuse(caller, arguments, try_children=self._retired is None)
-        track = self._track(caller.root, arguments)
+        call = _Call(caller, arguments, self._tracks.visit(caller.root, arguments))
         first_miss = None
-        for variant in track.variants:
-            sample = self._sample(variant)
-            begun = sample.start() if sample else 0.0
+        for variant in call.track.variants:
+            sample = variant.contest.begin() if variant.contest else None
             with compat.no_function_modes():
                 inputs = variant.recording.bind(arguments)
             if not isinstance(inputs, Miss):
-                return self._hit(caller, arguments, track, variant, inputs, sample, begun)
-            first_miss = self._learn(track, variant, inputs, first_miss)
-        return self._miss(caller, arguments, track, first_miss)
+                return self._hit(call, variant, inputs, sample)
+            self._tracks.learn(call.track, variant, inputs)
+            first_miss = first_miss or inputs
+        return self._miss(call, first_miss)
 
-    def _track(self, root: Any, arguments: Arguments) -> Track:
-        state = getattr(root, "__dict__", {})
-        key = (type(root), id(state), state.get("training") is True, *arguments.key)
-        track = self._tracks.pop(key, None) or Track()
-        self._tracks[key] = track
-        if len(self._tracks) > _MOST_TRACKS:
-            del self._tracks[next(k for k, old in self._tracks.items() if not old.variants)]
-        self._recent.append(track)
-        track.calls += 1
-        if not track.variants:
-            track.changing |= signature.changed_floats(track.floats, arguments.floats)
-            track.floats = arguments.floats
-        return track
+    def _explain(self, refusal: Refusal) -> None:
+        self.entry.reason = refusal.reason
+        self.entry.file, self.entry.line = refusal.where or self._home
 
-    def _sample(self, variant: Variant) -> Sample | None:
-        return None if variant.contest is None else Sample(variant.contest.device)
+    def _pause(self, track: Track, refusal: Refusal, is_final: bool = False) -> None:
+        self._explain(refusal)
+        self._tracks.pause(track, refusal, is_final)
+
+    def _charge(self, seconds: float) -> None:
+        self.entry.setup_s += seconds
+        self._tracks.debt += seconds
 
     # No variant matches
 
-    def _learn(self, track: Track, variant: Variant, miss: Miss, first: Miss | None) -> Miss:
-        if miss.changing and miss.other is None:
-            # A tape that takes these as inputs will do all that this one did.
-            track.changing |= miss.changing
-            self._changing |= {t for t in miss.changing if not signature.is_argument_token(t)}
-            track.variants = [other for other in track.variants if other is not variant]
-            track.wait = 0 if variant.hits or track.backoff <= 32 else track.wait
-            track.backoff *= 1 if variant.hits else 2
-        return first or miss
-
-    def _miss(self, caller: Caller, arguments: Arguments, track: Track, miss: Miss | None) -> Any:
-        unused = [variant for variant in track.variants if not variant.hits]
-        if miss is not None and miss.other is not None and len(unused) >= _MOST_UNUSED:
-            track.variants = [variant for variant in track.variants if variant.hits]
-            self._give_up(track, miss.other)
-        is_warming = track.refusal is None
+    def _miss(self, call: _Call, miss: Miss | None) -> Any:
+        track, objection = call.track, None
+        if miss is not None and miss.other is not None and self._tracks.is_hopeless(track):
+            self._pause(track, miss.other)
         if track.wait > 0:
             track.wait -= 1
-        elif (refusal := recording.obstacle() or self._crowding(track)) is not None:
-            self.explain(refusal)
-            is_warming = False
-        else:
-            return self._record(caller, arguments, track)
-        if track.calls == 1 and len(set(self._recent)) > _FEW_SIGNATURES:
-            self.explain(Refusal(_TOO_VARIED))
-            is_warming = False
-        with self._footprint.room_for(arguments, track if is_warming else None):
-            return caller.as_written(track.try_children)
+            if track.calls == 1 and self._tracks.are_many():
+                objection = tracks.TOO_VARIED
+        elif (objection := self._tracks.objection(track, miss)) is None:
+            return self._record(call)
+        if objection is not None:
+            self._explain(objection)
+        is_warming = track.refusal is None and objection is None
+        with self._footprint.room_for(call.arguments, id(track) if is_warming else None):
+            return call.caller.as_written(track.try_children)
 
-    def _crowding(self, track: Track) -> Refusal | None:
-        """Why this signature is not worth a recording yet, if it is not."""
-        if self._is_timed:
-            lately = self._recent.count(track)
-            few = len(set(self._recent)) <= _FEW_SIGNATURES
-            if lately < 6 and not (few and (lately >= 2 or track.calls >= 16)):
-                return Refusal(_RARE if few else _TOO_VARIED)
-        held = [(variant, other) for other in self._tracks.values() for variant in other.variants]
-        if len(held) >= _MOST_VARIANTS:
-            oldest, owner = min(held, key=lambda pair: pair[0].last_used)
-            if self._calls - oldest.last_used < _IDLE_CALLS:
-                return Refusal(_TOO_VARIED)
-            owner.variants.remove(oldest)
-        return None
-
-    def _record(self, caller: Caller, arguments: Arguments, track: Track) -> Any:
-        result, made, cost = self._recorded(caller, arguments, track)
+    def _record(self, call: _Call) -> Any:
+        track = call.track
+        changing = frozenset(self._tracks.changing | track.changing)
+        result, made, cost = self._recorded(call, changing)
+        track.recordings += 1
         track.wait = 1
         if isinstance(made, Refusal):
-            self._give_up(track, made)
-        elif made.overwritten - self._changing:
-            self._changing |= made.overwritten
+            self._pause(track, made)
+        elif made.overwritten - changing:
+            self._tracks.changing |= made.overwritten
             track.wait = 0
-        elif self._is_timed and _work(made.tape) < _FEWEST_OPS:
-            self._give_up(track, Refusal("is too small to gain from replay"), is_final=True)
+        elif self._is_timed and sum(max(1, len(op.writes)) for op in made.tape.ops) < _FEWEST_OPS:
+            self._pause(track, Refusal("is too small to gain from replay"), is_final=True)
         else:
-            variant = Variant(made, track, self._is_timed, cost)
-            variant.last_used = self._calls
+            variant = Variant(made, changing, id(track), self._is_timed, cost)
+            variant.last_used = self._tracks.calls
             track.variants.insert(0, variant)
-            self._footprint.note(arguments, variant.runner.peak_bytes)
+            self._footprint.note(call.arguments, variant.runner.peak_bytes)
             self.progress += 1
         return result
 
     def _recorded(
-        self, caller: Caller, arguments: Arguments, track: Track
-    ) -> tuple[Any, recording.Recording | Refusal, float]:
-        begun = time.perf_counter()
-        changing = self._changing | track.changing
-        with self._footprint.room_for(arguments, track):
-            result, made = recording.record(caller.traced, caller.root, arguments, changing)
+        self, call: _Call, changing: frozenset[Hashable]
+    ) -> tuple[Any, Recording | Refusal, float]:
+        begun, caller = time.perf_counter(), call.caller
+        with self._footprint.room_for(call.arguments, id(call.track)):
+            result, made = recording.record(caller.traced, caller.root, call.arguments, changing)
         cost = time.perf_counter() - begun
-        self.entry.setup_s += cost
+        self._charge(cost)
         return result, made, cost
-
-    def _give_up(self, track: Track, refusal: Refusal, is_final: bool = False) -> None:
-        """Run this signature as written, and look again after a while."""
-        self.explain(refusal)
-        track.refusal, track.try_children = refusal, not is_final
-        track.wait = _LONGEST_WAIT if is_final else track.backoff * (8 if self._is_timed else 1)
-        track.backoff = min(4 * track.backoff, _LONGEST_WAIT)
-
-    def _drop(self, track: Track, variant: Variant, refusal: Refusal, is_final: bool) -> None:
-        track.variants.remove(variant)
-        self._give_up(track, refusal, is_final)
-        pools.forget(variant.runner)
 
     # A variant matches
 
-    def _hit(
-        self,
-        caller: Caller,
-        arguments: Arguments,
-        track: Track,
-        variant: Variant,
-        inputs: list[Any],
-        sample: Sample | None,
-        begun: float,
-    ) -> Any:
+    def _hit(self, call: _Call, variant: Variant, inputs: list[Any], sample: Sample | None) -> Any:
         variant.hits += 1
-        variant.last_used = self._calls
+        variant.last_used = self._tracks.calls
         self.progress += 1
-        if track.variants[0] is not variant:
-            track.variants.sort(key=lambda other: other is not variant)
-        contest = variant.contest
-        if contest is not None and (verdict := contest.verdict()) is not None:
-            variant.contest = contest = sample = None
+        if call.track.variants[0] is not variant:
+            call.track.variants.sort(key=lambda other: other is not variant)
+        if variant.contest is not None and (verdict := variant.contest.verdict()) is not None:
+            variant.contest = sample = None
             self._accept(verdict, variant)
         if variant.faults:
-            self._drop(track, variant, variant.faults[0], is_final=True)
-            return caller.as_written(False)
-        if contest is not None and sample is not None and contest.needs_plain():
-            contest.plain.append(sample)
-            return self._time_as_written(caller, arguments, track, sample)
-        if contest is None and audit.is_due(variant, self._is_timed) and not recording.obstacle():
-            return self._audit(caller, arguments, track, variant)
-        outcome = self._replay(arguments, track, variant, inputs, sample, begun)
-        if isinstance(outcome, Refusal):
-            if not isinstance(outcome, loop.Untouched):
-                self._drop(track, variant, outcome, is_final=outcome.reason == runner.NO_ROOM)
-            return caller.as_written(False)
-        return outcome[0]
+            self._drop(call.track, variant, variant.faults[0], is_final=True)
+        elif variant.contest is not None and variant.contest.needs_plain():
+            return self._time_as_written(call, variant.contest.begin(as_written=True))
+        elif sample is None and audit.is_due(variant, self._is_timed):
+            return self._audit(call, variant)
+        else:
+            try:
+                return self._replay(call, variant, inputs, sample)
+            except loop.Untouched:
+                pass  # as written, the script gets its own error or handles it
+            except Refusal as refusal:
+                self._drop(
+                    call.track, variant, refusal.detached(), refusal.reason == runner.NO_ROOM
+                )
+        return call.caller.as_written(False)
 
     def _replay(
-        self,
-        arguments: Arguments,
-        track: Track,
-        variant: Variant,
-        inputs: list[Any],
-        sample: Sample | None,
-        begun: float,
-    ) -> tuple[Any] | Refusal:
-        if not variant.is_ready:
-            if not self._footprint.has_room_for_backward(arguments, variant.recording.tape, inputs):
-                return Refusal(runner.NO_ROOM)
-            self._footprint.make_room(arguments, track)
-        started, captures = time.perf_counter(), runner.setup_seconds
-        was_ready = variant.is_ready
-        try:
-            result, ran = variant.replay(inputs, arguments, sample)
-        except Refusal as refusal:
-            return type(refusal)(refusal.reason, refusal.where)
-        if sample is not None and variant.contest is not None and ran.is_steady:
-            sample.end_forward(begun)
+        self, call: _Call, variant: Variant, inputs: list[Any], sample: Sample | None
+    ) -> Any:
+        track, entry, was_ready = call.track, self.entry, variant.is_ready
+        if not was_ready:
+            tape = variant.recording.tape
+            if not self._footprint.has_room_for_backward(call.arguments, tape, inputs):
+                raise Refusal(runner.NO_ROOM)
+            self._footprint.make_room(call.arguments, id(track))
+        begun = time.perf_counter()
+        result, ran = variant.replay(inputs, call.arguments, sample)
+        if variant.contest and sample and (ran.is_steady or variant.hits > _LONGEST_CONTEST):
+            sample.end_forward()
             variant.contest.replayed.append(sample)
-        setup = runner.setup_seconds - captures if was_ready else time.perf_counter() - started
-        entry = self.entry
-        entry.setup_s += setup
-        variant.cost += setup if variant.audits == 0 else 0
+        setup = variant.take_setup() + (0.0 if was_ready else time.perf_counter() - begun)
+        self._charge(setup)
+        self._tracks.debt -= variant.saving
+        variant.cost += 0.0 if variant.audits else setup
         entry.replayed += 1
         entry.backend = "cuda-graph" if ran.in_graph else entry.backend or "loop"
-        if track.refusal is not None and variant.hits > _MOST_UNUSED:
+        if track.refusal is not None and variant.hits >= _SETTLED:
             if entry.reason == track.refusal.reason:
                 entry.reason, (entry.file, entry.line) = None, self._home
             track.refusal, track.try_children = None, False
-        return (result,)
+        return result
 
-    def _time_as_written(
-        self, caller: Caller, arguments: Arguments, track: Track, sample: Sample
-    ) -> Any:
-        with self._footprint.room_for(arguments, track), no_collection():
+    def _time_as_written(self, call: _Call, sample: Sample) -> Any:
+        with self._footprint.room_for(call.arguments, id(call.track)), no_collection():
             first_node = compat.next_sequence_nr()
-            begun = sample.start()
-            result = caller.as_written(False)
-            sample.end_forward(begun)
+            sample.begin_forward()
+            result = call.caller.as_written(False)
+            sample.end_forward()
         sample.follow_backward(signature.tensors_in(result), first_node)
         return result
 
     def _accept(self, verdict: Verdict, variant: Variant) -> None:
         entry = self.entry
-        if verdict.wins or entry.replay_ms is None or (entry.plain_ms or 0) <= entry.replay_ms:
-            if not verdict.wins or verdict.plain_ms > (entry.plain_ms or 0) or entry.reason:
-                entry.plain_ms, entry.replay_ms = verdict.plain_ms, verdict.replay_ms
-        if verdict.replay_ms is None:
-            variant.faults.append(Refusal("already keeps the GPU busy (measured)"))
-        elif not verdict.wins:
-            times = f"{verdict.replay_ms:.2f} ms against {verdict.plain_ms:.2f} ms as written"
-            variant.faults.append(Refusal(f"is not faster replayed (measured: {times})"))
+        if verdict.refusal is not None:
+            variant.faults.append(verdict.refusal)
+            return
+        variant.saving = (verdict.plain_ms - verdict.replay_ms) / 1000
+        if verdict.plain_ms > (entry.plain_ms or 0):  # the costliest kind of call stands for all
+            entry.plain_ms, entry.replay_ms = verdict.plain_ms, verdict.replay_ms
 
-    def _audit(self, caller: Caller, arguments: Arguments, track: Track, variant: Variant) -> Any:
-        result, made, _ = self._recorded(caller, arguments, track)
+    def _drop(self, track: Track, variant: Variant, refusal: Refusal, is_final: bool) -> None:
+        track.variants.remove(variant)
+        self._pause(track, refusal, is_final)
+        pools.forget(variant.runner)
+
+    def _audit(self, call: _Call, variant: Variant) -> Any:
+        result, made, _ = self._recorded(call, variant.changing)
         variant.audits += 1
         variant.audited_at = time.perf_counter()
         if isinstance(made, Refusal):  # a signal, say: nothing shows that the tape is wrong
-            self._drop(track, variant, made, is_final=False)
+            self._drop(call.track, variant, made, is_final=False)
         elif (difference := audit.difference(variant.recording, made)) is not None:
             self._retired = Refusal(f"changed in a way that no guard saw: {difference}")
-            self._tracks.clear()
-            self._recent.clear()
-            self.explain(self._retired)
-            message = (
-                f"paceline: WARNING: {self.entry.name} {self._retired.reason}. Replayed calls since "
-                "the last audit may have been wrong. It runs as written from now on."
+            self._tracks = Tracks(self._is_timed)
+            self._explain(self._retired)
+            print(
+                f"paceline: WARNING: {self.entry.name} {self._retired.reason}. Calls replayed "
+                "since the last audit may have been wrong. It runs as written from now on.",
+                file=sys.stderr,
+                flush=True,
             )
-            print(message, file=sys.stderr, flush=True)
         return result
-
-
-_TOO_VARIED = "is called with too many different shapes or arguments; pad them to a few sizes"
-_RARE = "has a few calls of a shape too rare to be worth recording"
-
-
-def _work(tape: Tape) -> int:
-    """In operations, counting one on lists of tensors as several."""
-    return sum(max(1, len(op.writes)) for op in tape.ops)
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | Refusal:

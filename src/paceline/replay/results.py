@@ -21,6 +21,7 @@ class Scope(NamedTuple):
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     containers: Sequence[Any]  # those among the arguments
+    views: dict[int, list[Any]]  # what each view operation gave, by its id
 
 
 Step = Callable[[Scope], Any]
@@ -41,7 +42,7 @@ class Results:
     def build(
         self, inputs: Sequence[Any], outputs: Sequence[Any], given: Sequence[Any]
     ) -> list[Any]:
-        scope = Scope([], inputs, outputs, given)
+        scope = Scope([], inputs, outputs, given, {})
         for step in self.steps:
             scope.built.append(step(scope))
         return scope.built
@@ -169,8 +170,10 @@ def _viewed(base: Step, views: list[tuple[Op, int]]) -> Step:
     def step(scope: Scope) -> Any:
         tensor = base(scope)
         for op, slot in views:
-            with torch.set_grad_enabled(op.grad):
-                tensor = flatten((op.call({op.reads[0]: tensor}),))[op.outs.index(slot)]
+            if id(op) not in scope.views:
+                with torch.set_grad_enabled(op.grad):
+                    scope.views[id(op)] = flatten((op.call({op.reads[0]: tensor}),))
+            tensor = scope.views[id(op)][op.outs.index(slot)]
         return tensor
 
     return step if views else base

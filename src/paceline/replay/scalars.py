@@ -14,7 +14,7 @@ import torch
 
 from paceline.replay.tape import Op, Ref
 
-aten = torch.ops.aten
+aten: Any = torch.ops.aten
 
 # Torch functions that hand a float to their operation untouched, whatever its value.
 _PASS_THROUGH = frozenset(

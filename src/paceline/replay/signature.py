@@ -21,7 +21,7 @@ _VECTOR_BYTES = 16  # GPU kernels are chosen by alignment, up to this
 class Arguments:
     """A call's arguments, flattened."""
 
-    key: list[Hashable] = field(default_factory=list)
+    key: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # each distinct one, once
     floats: list[float] = field(default_factory=list)
     containers: list[Any] = field(default_factory=list)

@@ -28,7 +28,7 @@ class Stamps:
         addresses = np.array([id(obj) + offset for obj, offset in words], dtype=np.int64)
         first = int(addresses.min())
         self._indices = (addresses - first) // _WORD
-        span = ctypes.c_uint64 * (int(self._indices.max()) + 1)
+        span: Any = ctypes.c_uint64 * (int(self._indices.max()) + 1)
         self._memory = np.frombuffer(span.from_address(first), dtype=np.uint64)
         self._seen = np.zeros(len(words), dtype=np.uint64)  # so at first all count as changed
 

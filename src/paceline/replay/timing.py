@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd import graph
+from paceline.replay.refusal import Refusal
 
 _SAMPLES, _ENOUGH_SECONDS = 3, 0.1  # whichever comes first
 _PATIENCE = 12  # replayed calls to wait for backward passes to time
@@ -28,6 +29,7 @@ class Sample:
     host: float = 0.0  # of the forward, before the wait for the GPU
     backward: float | None = None
     is_spoiled: bool = False
+    _begun: float = 0.0
 
     def start(self) -> float:
         if self.device is not None:
@@ -37,9 +39,12 @@ class Sample:
     def stop(self, begun: float) -> float:
         return self.start() - begun
 
-    def end_forward(self, begun: float) -> None:
-        self.host = time.perf_counter() - begun
-        self.forward = self.stop(begun)
+    def begin_forward(self) -> None:
+        self._begun = self.start()
+
+    def end_forward(self) -> None:
+        self.host = time.perf_counter() - self._begun
+        self.forward = self.stop(self._begun)
 
     def add_backward(self, seconds: float | None, is_whole: bool) -> None:
         if seconds is None or not is_whole:
@@ -83,8 +88,8 @@ class _Since:
 @dataclass(frozen=True)
 class Verdict:
     plain_ms: float
-    replay_ms: float | None
-    wins: bool
+    replay_ms: float
+    refusal: Refusal | None
 
 
 @dataclass
@@ -92,6 +97,13 @@ class Contest:
     device: torch.device | None
     plain: list[Sample] = field(default_factory=list)
     replayed: list[Sample] = field(default_factory=list)
+
+    def begin(self, as_written: bool = False) -> Sample:
+        sample = Sample(self.device)
+        if as_written:
+            self.plain.append(sample)
+        sample.begin_forward()
+        return sample
 
     def needs_plain(self) -> bool:
         return not _is_enough(self.plain)
@@ -104,8 +116,9 @@ class Contest:
         if plain is None:
             self.plain.clear()
             return None
-        if self.device is not None and min(s.host for s in self.plain) < _HOST_SHARE * plain:
-            return Verdict(1000 * (plain + (plain_backward or 0)), None, False)
+        host = min(sample.host for sample in self.plain if sample.forward is not None)
+        if self.device is not None and host < _HOST_SHARE * plain:
+            return Verdict(0, 0, Refusal("already keeps the GPU busy (measured)"))
         timed = [sample for sample in self.replayed if sample.forward is not None]
         replay, replay_backward = _best(timed)
         if replay is None or not _is_enough(timed):
@@ -115,7 +128,9 @@ class Contest:
         elif plain_backward is not None and len(timed) < _PATIENCE:
             return None
         margin = _CPU_MARGIN if self.device is None else _GPU_MARGIN
-        return Verdict(1000 * plain, 1000 * replay, replay * margin < plain)
+        times = f"{1000 * replay:.2f} ms against {1000 * plain:.2f} ms as written"
+        slower = Refusal(f"is not clearly faster replayed (measured: {times})")
+        return Verdict(1000 * plain, 1000 * replay, None if replay * margin < plain else slower)
 
 
 def _is_enough(samples: list[Sample]) -> bool:

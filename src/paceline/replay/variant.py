@@ -1,26 +1,37 @@
 """A variant: one recording of a region, and all that it takes to replay it."""
 
 import time
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from paceline.replay.autograd import attach, link
-from paceline.replay.autograd.saved import Call, Order, Visible
+from paceline.replay.autograd.saved import Call, News, Order, Visible
 from paceline.replay.backends.runner import Kept, Ran, Runner
 from paceline.replay.recording import Recording
-from paceline.replay.refusal import Refusal, internal
+from paceline.replay.refusal import internal
 from paceline.replay.signature import Arguments
 from paceline.replay.timing import Contest, Sample
 
 
 class Variant:
-    def __init__(self, recording: Recording, owner: object, is_timed: bool, cost: float) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        changing: frozenset[Hashable],
+        owner: int,
+        is_timed: bool,
+        cost: float,
+    ) -> None:
         self.recording = recording
+        self.changing = changing  # what it was told to take as inputs
+        self.saving = 0.0  # seconds a call, measured
         self.contest = Contest(recording.tape.gpu) if is_timed else None
         self.hits = 0  # calls whose guards held
         self.last_used = 0
-        self.faults: list[Refusal] = []
+        self._news = News()
+        self.faults = self._news.faults
         self.cost = cost  # seconds that recording took, and that an audit will
         self.audits = 0
         self.audited_at = time.perf_counter()
@@ -37,6 +48,7 @@ class Variant:
         recording = self.recording
         if self.is_ready:
             ran = self.runner.run(inputs, recording.guards.resident)
+            self._news.setup += ran.setup
         else:
             ran = self._link(inputs, arguments)
         if recording.bumped:
@@ -44,11 +56,16 @@ class Variant:
         outputs = ran.outputs
         if self._joint is not None:
             order = Order(ran.kept, self._visible, [*inputs, *outputs])
-            outputs = self._joint.attach(inputs, outputs, Call((order,), sample, self.faults))
+            outputs = self._joint.attach(inputs, outputs, Call((order,), sample, self._news))
         elif recording.spent:
             attach.spend(outputs, recording.spent)
         built = recording.results.build(inputs, outputs, arguments.containers)
         return recording.results.commit(built), ran
+
+    def take_setup(self) -> float:
+        """The seconds spent on captures and on recording backward passes, since last asked."""
+        seconds, self._news.setup = self._news.setup, 0.0
+        return seconds
 
     def _link(self, inputs: list[Any], arguments: Arguments) -> Ran:
         try:

@@ -42,7 +42,7 @@ class Joint:
         self._inputs, self._outputs = inputs, outputs
         index: dict[Edge, int] = dict(template.leaves)
         index.update({edge: inputs + i for edge, i in template.outputs.items()})
-        self._hidden = []  # tensors that only pass gradients from one segment to another
+        self._hidden: list[Any] = []  # tensors that only pass gradients between segments
         self._wirings = []
         for segment in template.segments:
             for root in segment.roots:

@@ -57,17 +57,18 @@ def run(
     known: _Pass | None = segment.tapes.get(key)
     if known is None or known.runner is None:
         record = key is not None and known is None and len(segment.tapes) < _MOST_TAPES
-        begun = time.perf_counter()
+        begun = call.sample.start() if call.sample else time.perf_counter()
         known, outputs, kept = _derive(segment, call, grads, wanted, record, make_joint)
         if record:
             segment.tapes[key] = known
+            call.news.setup += time.perf_counter() - begun
         if call.sample is not None:
-            call.sample.add_backward(None if record else time.perf_counter() - begun, all(wanted))
+            call.sample.add_backward(None if record else call.sample.stop(begun), all(wanted))
     else:
         outputs, kept = _replay(known, call, given, all(wanted))
     if known.joint is not None:
         order = Order(kept, known.visible, [*given, *call.tensors(known.used), *outputs])
-        higher = Call((*call.orders, order), None, call.faults, known.used)
+        higher = Call((*call.orders, order), None, call.news, known.used)
         outputs = known.joint.attach([*given, *inputs], outputs, higher)
     return [None if index is None else outputs[index] for index in known.layout]
 
@@ -81,8 +82,9 @@ def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple
     try:
         ran = known.runner.run(items, None if resident is None else [False] * len(given) + resident)
     except Refusal as refusal:  # the capture failed, and nothing has run
-        call.faults.append(refusal.detached())
+        call.news.faults.append(refusal.detached())
         ran = known.runner.run(items, None)
+    call.news.setup += ran.setup
     if call.sample is not None:
         call.sample.add_backward(call.sample.stop(begun) if ran.is_steady else None, whole)
     return ran.outputs, ran.kept
@@ -180,6 +182,6 @@ def _tape(
     except Refusal:
         return None
     except Exception as error:
-        call.faults.append(internal(error))
+        call.news.faults.append(internal(error))
         return None
     return tape

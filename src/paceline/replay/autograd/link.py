@@ -120,9 +120,9 @@ class _Run:
                 return slot
         for slot in slots:
             other = self.env[slot]
-            if isinstance(other, Tensor) and other.dtype == tensor.dtype:
-                if other.device == tensor.device and other.is_set_to(tensor):
-                    return slot
+            alike = isinstance(other, Tensor) and other.dtype == tensor.dtype
+            if alike and other.device == tensor.device and other.is_set_to(tensor):
+                return slot
         if len(op.writes) != 1 or self.env[op.writes[0]].shape != tensor.shape:
             raise Refusal(f"uses {op.func}, which saves a tensor of its own making")
         # Autograd's copy of what an in-place operation overwrites.

@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.autograd.template import Saved
 from paceline.replay.backends.runner import Kept
+from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Tape
 from paceline.replay.timing import Sample
 
@@ -60,10 +61,18 @@ class Order:
 
 
 @dataclass
+class News:
+    """What backward passes have to tell their variant."""
+
+    faults: list[Refusal] = field(default_factory=list)  # reasons to stop replaying it
+    setup: float = 0.0  # seconds
+
+
+@dataclass
 class Call:
     orders: tuple[Order, ...]  # empty once a backward pass has freed them
     sample: Sample | None = None  # takes the backward pass's time
-    faults: list[Any] = field(default_factory=list)  # takes reasons to stop replaying the region
+    news: News = field(default_factory=News)
     inherited: Sequence[Saved] = ()  # lower orders' tensors that this one may have saved again
 
     def check(self, used: Iterable[Saved]) -> None:

@@ -20,7 +20,7 @@ _LARGE = 256 * _MIB
 _SPARE = 512 * _MIB  # what graphs may hold beyond plain Python's need, with a share of their size
 _SHARE = 0.2
 _FULLEST = 0.9  # the rest of the card is left for what the script allocates between regions
-_CALM_CALLS = 16
+_CALM_CALLS = _HABIT_CALLS = 16
 _RECAPTURE_SECONDS, _RECAPTURE_SHARE = 15.0, 0.03
 
 
@@ -82,6 +82,8 @@ _calls = 0
 _started = time.perf_counter()
 _recapture_seconds = 0.0
 _observing = False
+_emptied_at = 0
+empty_cache = torch.cuda.empty_cache
 capturing = False
 script_has_graphs = False
 
@@ -104,8 +106,7 @@ def _pools() -> Iterator[Pool]:
 
 def _on_out_of_memory(*details: Any) -> None:
     """Too late for that allocation, but a script that tries again finds the memory free."""
-    if not capturing:
-        release(empty_cache=False)
+    release(at_once=False)
 
 
 def count_call() -> None:
@@ -113,20 +114,20 @@ def count_call() -> None:
     _calls += 1
 
 
-def release(everything: bool = True, empty_cache: bool = True) -> bool:
+def release(everything: bool = True, at_once: bool = True) -> bool:
     """Free the idle pools, or only those without graphs. Their tapes can be captured again."""
 
     def goes(pool: Pool) -> bool:
-        return pool.anchor is not None and pool.is_idle() and (everything or not pool.programs)
+        return pool.anchor is not None and (not pool.programs or (everything and pool.is_idle()))
 
-    if not any(map(goes, _pools())):
+    if capturing or not any(map(goes, _pools())):
         return False
     for stream in _streams.values():
         stream.leasable = [pool for pool in stream.leasable if not goes(pool)]
         if goes(stream.scratch):
             stream.scratch = Pool(stream.device)
-    if empty_cache:
-        torch.cuda.empty_cache()
+    if at_once:
+        empty_cache()
     return True
 
 
@@ -144,21 +145,30 @@ def discard(pool: Pool) -> None:
             stream.scratch = Pool(stream.device)
 
 
-def make_room(expected: int, warming: object | None) -> None:
+def make_room(expected: int, warming: int | None) -> None:
     """Before a call runs as written and needs about `expected` bytes outside the pools."""
     global _recapture_seconds
-    if expected < _LARGE:
+    if expected >= _LARGE and warming is not None:
+        _warming[warming] = _calls
+    if not _streams or (expected < _LARGE and warming is None):
         return
-    if warming is not None:
-        _warming[id(warming)] = _calls
     held, cost = _idle_bytes_and_seconds()
-    if not held:
-        return
     allowed = _RECAPTURE_SECONDS + _RECAPTURE_SHARE * (time.perf_counter() - _started)
     is_wasteful = expected > _SPARE + _SHARE * held and _recapture_seconds + cost < allowed
-    if is_wasteful or not all(has_room(device, expected) for device, _ in _streams):
+    # A call that is new may need far more than expected, so on a tight card it gets everything.
+    feared = expected if warming is None else max(expected, held)
+    if held and (is_wasteful or not all(has_room(device, feared) for device, _ in _streams)):
         _recapture_seconds += cost
         release()
+
+
+def empty_cache_for_script() -> None:
+    """A script that does this now and then wants its memory back; at every step, it is a habit."""
+    global _emptied_at
+    if _calls - _emptied_at > _HABIT_CALLS:
+        make_room(_idle_bytes_and_seconds()[0], None)
+    _emptied_at = _calls
+    empty_cache()
 
 
 def _idle_bytes_and_seconds() -> tuple[int, float]:
@@ -172,12 +182,12 @@ def reset() -> None:
     release()
 
 
-def is_calm(needed: int, owner: object) -> bool:
+def is_calm(needed: int, owner: int) -> bool:
     """A large capture waits while another large region warms up, which would only undo it."""
     for identity in [i for i, when in _warming.items() if _calls - when > _CALM_CALLS]:
         del _warming[identity]
     has_pool = any(pool.is_idle() and pool.reserved >= _LARGE for pool in _pools())
-    return needed < _LARGE or has_pool or not _warming.keys() - {id(owner)}
+    return needed < _LARGE or has_pool or not _warming.keys() - {owner}
 
 
 def has_room(device: int, extra: int = 0, reusing_idle: bool = False) -> bool:
@@ -194,7 +204,7 @@ def drop_cache(device: int) -> None:
     held = sum(pool.reserved for pool in _pools() if pool.device == device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - held
     if cached > _LARGE // 4:
-        torch.cuda.empty_cache()
+        empty_cache()
 
 
 def look_for_script_graphs() -> None:

@@ -22,7 +22,6 @@ _MOST_HOST_KINDS = 4
 NO_ROOM = "does not fit in GPU memory as a CUDA graph"
 
 _lock = threading.RLock()  # backward passes run on autograd's threads
-setup_seconds = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,13 @@ class Ran(NamedTuple):
     kept: Kept
     in_graph: bool
     is_steady: bool  # whether later calls will take as long
+    setup: float = 0.0  # seconds spent on capture
 
 
 class Runner:
     """The last `kept` of the tape's outputs are only for a backward pass."""
 
-    def __init__(self, tape: Tape, kept: int = 0, owner: object = None) -> None:
+    def __init__(self, tape: Tape, kept: int = 0, owner: int | None = None) -> None:
         self.tape = tape
         self._results = len(tape.outputs) - kept
         self._owner = owner
@@ -88,12 +88,13 @@ class Runner:
         lease = pools.Lease(pool)  # also keeps a scratch pool from being freed under this run
         outputs = program.run(inputs)
         kept = Kept(outputs[self._results :], program.resident, lease if self._leases else None)
-        return Ran(outputs[: self._results], kept, True, is_steady)
+        return Ran(
+            outputs[: self._results], kept, True, is_steady, 0.0 if is_steady else program.seconds
+        )
 
     def _capture(
         self, inputs: Sequence[Any], resident: Sequence[bool], key: Hashable, stream: pools.Stream
     ) -> tuple[pools.Pool, capture.Program] | None:
-        global setup_seconds
         if stream.count(self) >= _MOST_PROGRAMS:
             return None
         pools.release(everything=False)
@@ -103,7 +104,6 @@ class Runner:
                 return None
             begun = time.perf_counter()
             outcome = self._attempt(inputs, resident, pool)
-            setup_seconds += time.perf_counter() - begun
             if isinstance(outcome, capture.Program):
                 outcome.seconds = time.perf_counter() - begun
                 pool.needed = max(pool.needed, self._kept_bytes)
@@ -115,7 +115,7 @@ class Runner:
                 self._has_failed = True
                 if outcome.reason == NO_ROOM:
                     pools.release()
-                torch.cuda.empty_cache()
+                pools.empty_cache()
                 raise outcome
 
     def _attempt(

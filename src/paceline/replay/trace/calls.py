@@ -1,6 +1,8 @@
 """What a call does to Python's state. Python callees are traced; native ones are modelled here."""
 
 import builtins
+import contextlib
+import contextvars
 import functools
 import re
 import types
@@ -23,9 +25,7 @@ _CONTAINER_OWNERS = {f"{cls.__module__}.{cls.__name__}" for cls in kinds.CONTAIN
     "collections.deque",
     "builtins.mappingproxy",
 }
-_ARITHMETIC = frozenset(
-    "math _operator numpy.ufunc builtins builtins.float builtins.int builtins.bool".split()
-)
+_ARITHMETIC = ("math", "_operator", "numpy.ufunc", "builtins")
 _LOOKS_AT_ITEMS = frozenset("keys values items copy __iter__ __reversed__".split())
 _COMPARES_ITEMS = frozenset(
     """index count __eq__ __ne__ __repr__ union intersection difference symmetric_difference
@@ -58,19 +58,22 @@ def call(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
         if kinds.native_base(function) is object or all(map(_is_python_function, constructors)):
             return None
     native, bound = natives.identify(function, args)
-    if native.owner in _ARITHMETIC and not kwargs and state.numbers.can_compute(args):
-        if natives.effect(native) is Effect.PURE and (
-            native.name or function in (float, int, bool)
-        ):
-            return at.then(functools.partial(state.numbers.computed, function, args), args)
+    if not kwargs and state.numbers.can_compute(args) and _is_arithmetic(native):
+        return at.then(functools.partial(state.numbers.computed, function, args), args)
     args, at.feeds_native = bound, True
     special = _SPECIAL.get(native)
     if special is not None:
         return special(at, args, kwargs)
-    if native.owner in _CONTAINER_OWNERS and natives.effect(native) in (None, Effect.PURE):
-        if native.name:
-            return _container_method(at, native.name, args, kwargs)
+    is_method = native.name and natives.effect(native) in (None, Effect.PURE)
+    if is_method and native.owner in _CONTAINER_OWNERS:
+        return _container_method(at, native.name, args, kwargs)
     return _by_effect(at, function, native, args, kwargs)
+
+
+def _is_arithmetic(native: Native) -> bool:
+    if native.owner in ("builtins.float", "builtins.int", "builtins.bool"):
+        return not native.name
+    return native.owner in _ARITHMETIC and natives.effect(native) is Effect.PURE
 
 
 def _is_python_function(found: Any) -> bool:
@@ -104,9 +107,9 @@ def _check_pure(native: Native, args: list[Any], kwargs: Kwargs) -> None:
         too_many = native.name == "__call__" and len(args) - 1 > args[0].nin
         if too_many or kwargs.get("out") is not None:
             raise Refusal("changes a NumPy array")
-    elif native.name.startswith("format") and type(args[0]) is str:
-        if native.owner == "builtins.str" and _FIELD_WITH_PATH.search(args[0]):
-            raise Refusal("reads attributes through str.format; use an f-string")
+    is_format = native.owner == "builtins.str" and native.name.startswith("format")
+    if is_format and _FIELD_WITH_PATH.search(args[0]):
+        raise Refusal("reads attributes through str.format; use an f-string")
 
 
 def _check_callback(item: Any, takes_classes: bool) -> None:
@@ -170,7 +173,7 @@ def _getattr(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 
 
 def _setattr(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
-    obj, name, *value = args
+    obj, _, *value = args
     if not objects.is_python(at.state, obj, "__setattr__" if value else "__delattr__"):
         _native_setattr(at, args, kwargs)
 
@@ -202,9 +205,9 @@ def _globals(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 
 def _id(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     # The frameworks use identities only as keys within a call; user code might keep one.
-    if kinds.is_tensor(args[0]) and not at.state.is_external(args[0]):
-        if is_users(at.frame.f_code.co_filename):
-            raise Refusal("takes the id() of a passing tensor")
+    is_passing = kinds.is_tensor(args[0]) and not at.state.is_external(args[0])
+    if is_passing and is_users(at.frame.f_code.co_filename):
+        raise Refusal("takes the id() of a passing tensor")
 
 
 def _iter(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
@@ -231,6 +234,23 @@ def _dereference(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
         if reference() is not None and not state.is_external(reference()):
             raise Refusal("reads an object through a weak reference")
         state.read(places.result(reference, (), {}))
+
+
+def _get_variable(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    state, variable = at.state, args[0]
+    if state.is_external(variable) and not state.variable_depths.get(id(variable)):
+        state.read(places.result(variable.get, (MISSING,), {}))
+        with contextlib.suppress(LookupError):
+            state.adopt(variable.get())  # its default, which cannot change
+
+
+def _set_variable(step: int) -> Callable[["Cursor", list[Any], Kwargs], None]:
+    def handle(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+        _get_variable(at, args, kwargs)
+        depths = at.state.variable_depths
+        depths[id(args[0])] = depths.get(id(args[0]), 0) + step
+
+    return handle
 
 
 def _warn(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
@@ -271,6 +291,9 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
         _float: (float,),
         _cached: (functools.cache(id),),
         _dereference: (weakref.ref(call),),
+        _get_variable: (contextvars.ContextVar.get,),
+        _set_variable(1): (contextvars.ContextVar.set,),
+        _set_variable(-1): (contextvars.ContextVar.reset,),
         _warn: (warnings.warn,),
         _set_compiler: (compat.set_compiler_callback,),
         _push_function_mode: (compat.push_function_mode,),

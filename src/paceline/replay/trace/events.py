@@ -16,7 +16,10 @@ from paceline.replay.refusal import OWN_CODE, Refusal
 
 class Follower(Protocol):
     frame: FrameType
-    wanted: Container[int]  # the offsets of the instructions that it needs to hear of
+
+    @property
+    def wanted(self) -> Container[int]:
+        """The offsets of the instructions that it needs to hear of."""
 
     def step(self, offset: int) -> None: ...
     def leave(self, result: Any) -> None: ...

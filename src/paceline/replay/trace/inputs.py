@@ -46,7 +46,11 @@ class Inputs:
     """`changing` names the floats, tensors and addresses that were seen to change."""
 
     def __init__(
-        self, recorder: Recorder, numbers: Numbers, arguments: Arguments, changing: set[Hashable]
+        self,
+        recorder: Recorder,
+        numbers: Numbers,
+        arguments: Arguments,
+        changing: frozenset[Hashable],
     ) -> None:
         self.sources = Sources(len(arguments.tensors))
         self.items: list[Any] = []

@@ -131,8 +131,8 @@ _EFFECTS = {
             ),
             "builtins.set": "()",
             "_functools": "reduce",
-            "_operator": """add sub mul truediv floordiv mod pow neg pos abs matmul and_ or_ xor not_
-                invert lt le eq ne ge gt index truth is_ is_not getitem contains concat""",
+            "_operator": """add sub mul truediv floordiv mod pow neg pos abs matmul and_ or_ xor
+                not_ invert lt le eq ne ge gt index truth is_ is_not getitem contains concat""",
             "_bisect": "bisect_left bisect_right",
             "numpy": """array asarray arange linspace zeros ones prod sum cumsum cumprod max min all
                 any argsort ndim shape size isscalar issubdtype result_type concatenate round""",
@@ -145,15 +145,15 @@ _EFFECTS = {
     **_table(
         Effect.LOOKS_UP,
         {
-            "_contextvars.ContextVar": "get",
+            "sys": "getrecursionlimit",
             "torch._C": "_storage_Use_Count _accelerator_getAccelerator _jit_is_tracing",
         },
     ),
     **_table(
         Effect.TORCH,
         {
-            "torch._C.TensorBase": """() float double half bfloat16 long int short char byte bool cpu
-                cuda type new new_tensor ndimension nelement element_size""",
+            "torch._C.TensorBase": """() float double half bfloat16 long int short char byte bool
+                cpu cuda cfloat cdouble type new new_tensor ndimension nelement element_size""",
             "torch._C._LegacyVariableBase": "()",
             "torch.tensortype": "__call__",
             "torch": "from_numpy asarray",
@@ -236,7 +236,7 @@ def _defines_natively(cls: type, name: str) -> bool:
     return isinstance(vars(cls).get(name), types.MethodDescriptorType)
 
 
-@functools.cache
+@kinds.by_class
 def _class_name(cls: type) -> str:
     for parent in cls.__mro__:  # NumPy has a class for each type of number
         if parent.__module__ == "numpy" and parent.__name__ in ("generic", "dtype"):

@@ -32,7 +32,14 @@ _STABLE = frozenset(
     {
         *(object, type, tuple, frozenset, slice, property, staticmethod, classmethod, super),
         *(types.FunctionType, types.MethodType, types.ModuleType, types.CodeType),
-        *(types.GenericAlias, types.UnionType, functools.partial, weakref.ref, enum.Enum),
+        *(
+            types.NotImplementedType,
+            types.GenericAlias,
+            types.UnionType,
+            functools.partial,
+            weakref.ref,
+            enum.Enum,
+        ),
         *_NATIVE_METHODS,
         *kinds.ATOMS,
     }
@@ -278,10 +285,15 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
     return None
 
 
-@functools.cache
+@kinds.by_class
 def _shows_its_parts(base: type) -> bool:
     if base is types.GeneratorType:  # what it yields is seen then
         return False
     holders = (tuple, list, dict, set, frozenset, slice, collections.deque, types.SimpleNamespace)
-    views = (type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType)
+    views: tuple[type, ...] = (
+        type({}.keys()),
+        type({}.values()),
+        type({}.items()),
+        types.MappingProxyType,
+    )
     return issubclass(base, holders + views) or hasattr(base, "__next__")

@@ -256,9 +256,10 @@ def _truth(at: "Cursor", instruction: dis.Instruction) -> None:
     obj, state = at.peek(1), at.state
     if id(obj) in state.numbers.slots:
         state.numbers.computed(bool, [obj], bool(obj))
-    elif id(obj) in state.external:
-        if not any(objects.is_python(state, obj, name) for name in ("__bool__", "__len__")):
-            objects.measure(state, obj)
+    elif id(obj) in state.external and not any(
+        objects.is_python(state, obj, name) for name in ("__bool__", "__len__")
+    ):
+        objects.measure(state, obj)
 
 
 def _unary(at: "Cursor", instruction: dis.Instruction) -> None:

@@ -51,7 +51,7 @@ class _Before:
 
 class State:
     def __init__(
-        self, recorder: Recorder, arguments: Arguments, root: Any, changing: set[Hashable]
+        self, recorder: Recorder, arguments: Arguments, root: Any, changing: frozenset[Hashable]
     ) -> None:
         self.numbers = Numbers(recorder)
         self.inputs = Inputs(recorder, self.numbers, arguments, changing)
@@ -61,6 +61,7 @@ class State:
         self.arguments = {id(item): i for i, item in enumerate(arguments.containers)}
         # Attributes of external objects, and globals, that need no second look: by id and name.
         self.followed: set[tuple[int, Any]] = set()
+        self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
         self._seen: set[Hashable] = set()
@@ -233,6 +234,8 @@ class State:
 
     def finish(self) -> None:
         """Turn what became of the mutated containers into writes."""
+        if any(self.variable_depths.values()):
+            raise Refusal("leaves a context variable set")
         for identity, where in self._mutated.items():
             before = self._before[identity]
             container, keys = before.container, places.keys(before.container)

@@ -49,9 +49,8 @@ def _check(at: "Cursor", name: str, args: list[Any], everything: list[Any]) -> N
         check_index(args[1])
     elif name == "requires_grad_":
         objects.set_attribute(at.state, args[0], "requires_grad", [*everything, True][1])
-    elif name == "detach_" and at.state.inputs.position(args[0]) is not None:
-        if args[0].requires_grad:
-            raise Refusal("detaches a tensor from outside in place")
+    elif name == "detach_" and args[0].requires_grad:
+        raise Refusal("detaches a tensor in place; use detach()")
 
 
 def _is_index(item: Any) -> bool:

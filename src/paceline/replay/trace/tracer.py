@@ -129,7 +129,7 @@ class Cursor:
         self.frame, self.code, self.view = frame, code, view
         self.wanted = {} if code.is_muted else code.steps
         self.parent = parent = tracer.current
-        self.user: FrameType | None = frame if code.is_users else parent and parent.user
+        self.user: FrameType | None = frame if code.is_users else parent.user if parent else None
         if not code.is_muted:
             self._recorder.offer = None
             self._check_entry(frame.f_code)
@@ -234,10 +234,10 @@ class Cursor:
 
         def bind(result: Any) -> None:
             reads = recorder.expectations[start:]
-            if len(reads) == 1 and reads[0].slot in recorder.read_at and type(result) is float:
-                if kinds.same(reads[0].value, result):
-                    self.state.numbers.bind(result, recorder.expectations.pop().slot)
-                    recorder.pinned_reads -= 1
+            is_read = len(reads) == 1 and reads[0].slot in recorder.read_at
+            if is_read and type(result) is float and kinds.same(reads[0].value, result):
+                self.state.numbers.bind(result, recorder.expectations.pop().slot)
+                recorder.pinned_reads -= 1
 
         self.then(bind)
 

@@ -1,0 +1,119 @@
+"""A region's history by signature, and the rules that bound how often it is recorded."""
+
+import collections
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.replay import signature
+from paceline.replay.guards import Miss
+from paceline.replay.refusal import Refusal
+from paceline.replay.signature import Arguments
+from paceline.replay.variant import Variant
+
+_MOST_TRACKS = 128
+_MOST_VARIANTS = 32  # of a region
+_MOST_ALIKE = 8  # variants of one signature, each of which a miss has to check
+_MOST_UNUSED = 3  # of those, that no call has matched
+_IDLE_CALLS = 256  # after which a variant may make way for another
+_RECENT_CALLS, _FEW_SIGNATURES = 64, 8
+_OFTEN, _OFTEN_IN_ALL = 6, 16  # calls, among the recent ones and ever
+_FREE_RECORDINGS = 6  # of one signature; later ones have to be earned
+_SPARE_TIME = 0.01  # the share of a run that recordings may cost beyond what replay has saved
+_LONGEST_WAIT = 1 << 16
+
+TOO_VARIED = Refusal("is called with too many different shapes or arguments; pad to a few sizes")
+_RARE = Refusal("has some calls of a shape too rare to be worth recording")
+_RESTLESS = Refusal("reads state that changes too often for recording to pay")
+
+
+@dataclass(eq=False)
+class Track:
+    """The history of one signature."""
+
+    calls: int = 0
+    recordings: int = 0
+    variants: list[Variant] = field(default_factory=list)  # the last one used comes first
+    wait: int = 1  # unmatched calls until the next recording; a first one often sets things up
+    backoff: int = 2
+    refusal: Refusal | None = None
+    try_children: bool = False
+    floats: list[float] = field(default_factory=list)  # the last call's
+    changing: set[Hashable] = field(default_factory=set)  # float arguments that have changed
+
+
+class Tracks:
+    """With `is_thrifty`, recording must also be worth its time."""
+
+    def __init__(self, is_thrifty: bool) -> None:
+        self.calls = 0
+        self.debt = 0.0  # seconds spent on set-up, less those that replay has saved
+        self.changing: set[Hashable] = set()  # places and addresses that have changed
+        self._is_thrifty = is_thrifty
+        self._tracks: dict[Hashable, Track] = {}
+        self._recent: collections.deque[Track] = collections.deque(maxlen=_RECENT_CALLS)
+        self._started = time.perf_counter()
+
+    def visit(self, root: Any, arguments: Arguments) -> Track:
+        state = getattr(root, "__dict__", {})
+        key: Any = (type(root), id(state), state.get("training") is True, *arguments.key)
+        known = self._tracks.pop(key, None)
+        track = self._tracks[key] = known or Track()  # last, as the most recent
+        if len(self._tracks) > _MOST_TRACKS:
+            del self._tracks[next(k for k, old in self._tracks.items() if not old.variants)]
+        self._recent.append(track)
+        self.calls += 1
+        track.calls += 1
+        if not track.variants:
+            track.changing |= signature.changed_floats(track.floats, arguments.floats)
+            track.floats = arguments.floats
+        return track
+
+    def variants(self) -> list[Variant]:
+        return [variant for track in self._tracks.values() for variant in track.variants]
+
+    def are_many(self) -> bool:
+        return len(set(self._recent)) > _FEW_SIGNATURES
+
+    def learn(self, track: Track, variant: Variant, miss: Miss) -> None:
+        """If only floats and tensors differ, a tape with those as inputs replaces the variant."""
+        if miss.changing and miss.other is None:
+            arguments = set(filter(signature.is_argument_token, miss.changing))
+            track.changing |= arguments
+            self.changing |= miss.changing - arguments
+            track.variants = [other for other in track.variants if other is not variant]
+            track.wait = min(track.wait, int(track.recordings > _FREE_RECORDINGS))
+
+    def is_hopeless(self, track: Track) -> bool:
+        """Whether recording after recording has gone unused; if so, they are dropped."""
+        used = [variant for variant in track.variants if variant.hits]
+        if len(track.variants) - len(used) < _MOST_UNUSED:
+            return False
+        track.variants = used
+        return True
+
+    def pause(self, track: Track, refusal: Refusal, is_final: bool) -> None:
+        """Run this signature as written, and look again after a while."""
+        track.refusal, track.try_children = refusal, not is_final
+        track.wait = _LONGEST_WAIT if is_final else track.backoff * (8 if self._is_thrifty else 1)
+        track.backoff = min(4 * track.backoff, _LONGEST_WAIT)
+
+    def objection(self, track: Track, miss: Miss | None) -> Refusal | None:
+        """Why not to record this signature now. If there is no reason, room is made for it."""
+        if self._is_thrifty:
+            lately, many = self._recent.count(track), self.are_many()
+            if lately < _OFTEN and (many or (lately < 2 and track.calls < _OFTEN_IN_ALL)):
+                return TOO_VARIED if many else _RARE
+            spare = _SPARE_TIME * (time.perf_counter() - self._started)
+            if track.recordings >= _FREE_RECORDINGS and self.debt > spare:
+                return (miss and miss.other) or _RESTLESS
+        if len(track.variants) >= _MOST_ALIKE:
+            track.variants.pop()
+        elif len(held := self.variants()) >= _MOST_VARIANTS:
+            oldest = min(held, key=lambda variant: variant.last_used)
+            if self.calls - oldest.last_used < _IDLE_CALLS:
+                return TOO_VARIED
+            for other in self._tracks.values():
+                other.variants = [variant for variant in other.variants if variant is not oldest]
+        return None

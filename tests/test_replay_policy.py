@@ -1,0 +1,261 @@
+"""What is tried, kept, skipped and given up, and what the ledger says of it."""
+
+import inspect
+import sys
+import threading
+
+import pytest
+import torch
+from replaying import STEPS, Net, batch, compare, enabled, entry, train
+from torch import nn
+
+import paceline
+from paceline.replay import ledger, patch, recorder, skipping, timing, tracks
+from paceline.replay.engine import ENGINE
+from paceline.replay.variant import Variant
+
+
+def variants(model):
+    return ENGINE._slots[id(model)].region._tracks.variants()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that only the region moves: by `plain` as written, and by `replay` replayed."""
+
+    class Clock:
+        now, plain, replay = 0.0, 0.004, 0.001
+
+        def perf_counter(self):
+            return self.now
+
+    fake = Clock()
+    monkeypatch.setattr(timing, "time", fake)
+    end_forward, replay = timing.Sample.end_forward, Variant.replay
+
+    def replayed(variant, inputs, arguments, sample):
+        fake.now += fake.replay - fake.plain
+        return replay(variant, inputs, arguments, sample)
+
+    def ended(sample):
+        fake.now += fake.plain
+        end_forward(sample)
+
+    monkeypatch.setattr(Variant, "replay", replayed)
+    monkeypatch.setattr(timing.Sample, "end_forward", ended)
+    return fake
+
+
+def test_a_faster_replay_is_kept_and_its_times_reported(clock):
+    compare(lambda device: train(Net(), device, steps=60), "cpu", "Net", mode="auto", share=0.85)
+    assert (entry("Net").plain_ms, entry("Net").replay_ms) == pytest.approx((4, 1))
+
+
+def test_a_slower_replay_is_dropped_with_its_times(clock):
+    clock.replay = 0.005
+    compare(lambda device: train(Net(), device, steps=60), "cpu", mode="auto")
+    assert entry("Net").replayed < 8
+    assert "5.00 ms against 4.00 ms" in entry("Net").reason
+
+
+@pytest.mark.parametrize("mode, most", [("auto", 0), ("always", tracks._MOST_VARIANTS)])
+def test_ever_changing_shapes_keep_the_cache_bounded(mode, most):
+    with enabled(mode), torch.no_grad():
+        model = Net()
+        for size in [*range(2, 100)] * 3:
+            model(batch("cpu", size))
+        assert len(variants(model)) == most
+    assert "shapes" in entry("Net").reason
+
+
+def test_state_that_keeps_changing_stops_being_recorded(clock, monkeypatch):
+    monkeypatch.setattr(tracks, "_SPARE_TIME", 0)
+    with enabled("auto"):
+        model = Net(lambda self, hidden: hidden * self.phase)
+        train(model, "cpu", lambda step: setattr(model, "phase", step // 4), steps=120)
+        assert len(variants(model)) <= tracks._FREE_RECORDINGS
+    assert "`phase`" in entry("Net").reason
+
+
+class Talkative(Net):
+    def forward(self, x):
+        print(end="")
+        return super().forward(x)
+
+
+def test_a_refusal_names_its_line_and_its_children_are_replayed():
+    compare(lambda device: train(Talkative(), device), "cpu", ["Linear", "BatchNorm1d"])
+    found = entry("Talkative")
+    assert (found.file, found.line) == (__file__, inspect.getsourcelines(Talkative)[1] + 2)
+    assert found.replayed == 0 and "prints" in found.reason
+
+
+def test_a_refusal_that_passes_is_forgotten():
+    def scenario(device):
+        model = Net()
+        hook = model.register_forward_hook(lambda *args: print(end=""))
+        return train(model, device, lambda step: step == 3 and hook.remove(), steps=30)
+
+    compare(scenario, "cpu", "Net")
+    assert entry("Net").reason is None
+
+
+def through(module, x):
+    return module(x)
+
+
+@pytest.fixture
+def no_skips_left(monkeypatch):
+    monkeypatch.setattr(skipping, "_codes", set())
+
+
+@pytest.mark.parametrize("how", ["class name", "function name", "module", "function"])
+def test_skipping(how, no_skips_left):
+    def scenario(device):
+        model = Net(lambda self, hidden: through(self.inner, hidden))
+        model.inner = nn.GRUCell(6, 6)
+        if how in ("module", "function"):
+            target = model.inner if how == "module" else through
+            assert paceline.skip(target) is target
+        return train(model, device)
+
+    names = {"class name": ["GRUCell"], "function name": ["through"]}.get(how, [])
+    compare(scenario, "cpu", "Linear", skip=names)
+    assert entry("GRUCell").replayed == entry("Net").replayed == 0
+    assert "skipped" in entry("GRUCell").reason and "skipped" in entry("Net").reason
+
+
+def test_without_enable_only_the_marked_module_is_a_region():
+    ledger.clear()
+    try:
+        marked, other = Net(), nn.Sequential(Net())
+        assert paceline.replay(marked) is marked
+        train(marked, "cpu")
+        train(other, "cpu")
+    finally:
+        patch.uninstall()
+    assert [found.name for found in ledger.entries()] == ["Net"]
+    assert entry("Net").replayed
+
+
+@pytest.mark.parametrize("verb", [paceline.replay, paceline.skip])
+@pytest.mark.parametrize("target", [3, "Net", dict])
+def test_only_modules_and_functions_can_be_marked(verb, target):
+    with pytest.raises(TypeError, match="takes a module"):
+        verb(target)
+
+
+def test_disable_restores_torch_and_spares_a_pending_backward():
+    def patched():
+        return nn.Module.__call__, nn.DataParallel.forward, torch.cuda.empty_cache
+
+    def scenario(device):
+        model = Net()
+        train(model, device)
+        loss = model(batch(device)).sum()
+        patch.uninstall()
+        loss.backward()
+        return train(model, device)
+
+    before = patched()
+    compare(scenario, "cpu", "Net")
+    assert patched() == before and entry("Net").calls == STEPS + 1
+
+
+def test_an_optimizer_and_scheduler_made_before_enable():
+    model = Net()
+    optimizer = torch.optim.RMSprop(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    with enabled():
+        train(model, "cpu", optimizer=optimizer)
+    assert entry("RMSprop").replayed
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "part", "function"])
+def test_compiled_code_is_left_alone(how):
+    def scenario(device):
+        torch.compiler.reset()
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(len(graph.graph.nodes))
+            return graph
+
+        model = Net(lambda self, hidden: (print(end=""), hidden)[1])
+        if how == "wrapped":
+            model = torch.compile(model, backend=backend)
+        elif how == "in place":
+            model.compile(backend=backend)
+        elif how == "part":
+            model = nn.Sequential(nn.Linear(4, 4), torch.compile(model, backend=backend))
+        else:
+            inner, model = model, nn.Linear(1, 1)
+            model.forward = torch.compile(lambda x: inner(x) * model.weight, backend=backend)
+        return train(model, device)[0], graphs
+
+    compare(scenario, "cpu")
+    assert not any(e.replayed for e in ledger.entries() if e.name in ("Net", "BatchNorm1d"))
+    assert any("torch.compile" in (found.reason or "") for found in ledger.entries())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracing_and_export_see_the_real_model():
+    def scenario(device):
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), batch(device)
+        train(model, device)
+        traced = torch.jit.trace(model, x)
+        exported = torch.export.export(model, (x,)).module()
+        return traced(x + 1), torch.fx.symbolic_trace(model).code, exported(x + 2)
+
+    compare(scenario, "cpu", "SGD")
+
+
+def test_another_thread_runs_as_written():
+    def scenario(device):
+        done = []
+        thread = threading.Thread(target=lambda: done.append(train(Net(), device)))
+        thread.start()
+        thread.join()
+        return done
+
+    compare(scenario, "cpu")
+    assert "thread" in entry("Net").reason
+
+
+def test_a_debugger_sees_every_call():
+    calls = []
+
+    def tracer(frame, event, arg):
+        if frame.f_code is Net.forward.__code__:
+            calls.append(event)
+
+    with enabled():
+        previous = sys.gettrace()
+        model = Net()
+        train(model, "cpu")
+        sys.settrace(tracer)
+        try:
+            train(model, "cpu")
+        finally:
+            sys.settrace(previous)
+    assert len(calls) == STEPS and "debugger" in entry("Net").reason
+
+
+def test_a_fault_while_recording_costs_only_speed(monkeypatch):
+    monkeypatch.setattr(recorder.Recorder, "_after", lambda *args: 1 / 0)
+    compare(lambda device: train(Net(), device), "cpu", may_fail=True)
+    assert "ZeroDivisionError" in entry("Net").reason
+
+
+@pytest.mark.parametrize("step", range(1, 5))
+def test_an_exception_in_any_phase_is_the_scripts_own(step):
+    def scenario(device):
+        model, seen = nn.Sequential(nn.Embedding(5, 4), Net()), []
+        for number in range(STEPS):
+            try:
+                seen.append(model(torch.arange(5) + (number == step)))
+            except IndexError as error:
+                seen.append((str(error), error.__context__))
+        return seen, model
+
+    compare(scenario, "cpu", "Sequential", share=0.3)
