@@ -1,5 +1,6 @@
 """Run a scenario as written and under replay, and compare all that it returns."""
 
+import atexit
 import contextlib
 import dataclasses
 import random
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from paceline.launch import farewell
 from paceline.replay import ledger, patch
 from paceline.replay.settings import Settings
 
@@ -26,6 +28,8 @@ def enabled(mode="always", skip=()):
         yield
     finally:
         patch.uninstall()
+        atexit.unregister(farewell._at_exit)  # a decorator asks for a summary
+        farewell._owner = None
 
 
 @contextlib.contextmanager

@@ -101,7 +101,7 @@ def test_third_order_and_gradients_of_weight_gradients(device):
             value = sum(grad.square().sum() for grad in grads) / 100
         value.backward()
 
-    compare(repeated(step), device, "Net", 1e-10)
+    compare(repeated(step, Deep), device, "Deep", 1e-10)
 
 
 def test_a_changing_float_in_a_gradient_penalty(device):
@@ -294,3 +294,35 @@ def test_a_sparse_gradient(device):
         return model[0].weight.grad.to_dense(), model[1]
 
     compare(scenario, device, "Sequential", LAST_BITS)
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(5, 4))
+
+    def forward(self, x):
+        return x + self.shift
+
+
+def test_a_gradient_that_passes_straight_through_is_never_adopted(device):
+    def step(model, x):
+        model.zero_grad()
+        one = torch.ones_like(x)
+        (model[0](x.requires_grad_()) + model[1](x)).backward(one)
+        model[0](x).backward(one * 3)
+        model[1].shift.grad.mul_(5)
+        return one, x.grad, [p.grad for p in model.parameters()]
+
+    compare(repeated(step, lambda: nn.ModuleList([Shifted(), Shifted()])), device, "Shifted")
+
+
+@each_size
+def test_data_rebound_between_forward_and_backward(device, make):
+    def step(model, x):
+        out = model(x.requires_grad_())
+        model[0].weight.data = model[0].weight.data * 1.1
+        out.square().sum().backward()
+        return x.grad
+
+    compare(repeated(step, lambda: nn.Sequential(nn.LayerNorm(4), make())), device, "Sequential")

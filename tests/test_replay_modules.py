@@ -299,6 +299,20 @@ def test_state_carried_in_an_attribute(device):
     compare(scenario, device, "Net")
 
 
+def test_state_carried_in_a_tuple(device):
+    def remember(self, hidden):
+        state = self.cell(hidden, self.state)
+        self.state = tuple(part.detach() for part in state)
+        return state[0]
+
+    def scenario(device):
+        model = Net(remember)
+        model.cell, model.state = nn.LSTMCell(6, 6), None
+        return train(model.to(device), device), model.state
+
+    compare(scenario, device, "Net")
+
+
 def test_constants_and_host_tensors(device):
     def mix(self, hidden):
         hidden = hidden[:, [0, 2, 1, 3, 5, 4]] * torch.tensor([2.0]).to(hidden.device)

@@ -1,8 +1,12 @@
 """What is tried, kept, skipped and given up, and what the ledger says of it."""
 
+import copy
+import gc
 import inspect
+import random
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -11,7 +15,9 @@ from torch import nn
 
 import paceline
 from paceline.replay import ledger, patch, recorder, skipping, timing, tracks
+from paceline.replay.autograd import link
 from paceline.replay.engine import ENGINE
+from paceline.replay.trace import opcodes, tracer
 from paceline.replay.variant import Variant
 
 
@@ -225,7 +231,7 @@ def test_another_thread_runs_as_written():
 def test_a_debugger_sees_every_call():
     calls = []
 
-    def tracer(frame, event, arg):
+    def debugger(frame, event, arg):
         if frame.f_code is Net.forward.__code__:
             calls.append(event)
 
@@ -233,7 +239,7 @@ def test_a_debugger_sees_every_call():
         previous = sys.gettrace()
         model = Net()
         train(model, "cpu")
-        sys.settrace(tracer)
+        sys.settrace(debugger)
         try:
             train(model, "cpu")
         finally:
@@ -241,8 +247,18 @@ def test_a_debugger_sees_every_call():
     assert len(calls) == STEPS and "debugger" in entry("Net").reason
 
 
-def test_a_fault_while_recording_costs_only_speed(monkeypatch):
-    monkeypatch.setattr(recorder.Recorder, "_after", lambda *args: 1 / 0)
+@pytest.mark.parametrize(
+    "where",
+    [
+        (recorder.Recorder, "_after"),
+        (tracks.Tracks, "visit"),
+        (opcodes, "handler"),
+        (link, "Template"),
+    ],
+)
+def test_a_fault_of_pacelines_costs_only_speed(monkeypatch, where):
+    tracer._prepared.cache_clear()
+    monkeypatch.setattr(*where, lambda *args: 1 / 0)
     compare(lambda device: train(Net(), device), "cpu", may_fail=True)
     assert "ZeroDivisionError" in entry("Net").reason
 
@@ -259,3 +275,51 @@ def test_an_exception_in_any_phase_is_the_scripts_own(step):
         return seen, model
 
     compare(scenario, "cpu", "Sequential", share=0.3)
+
+
+def test_an_unused_operation_still_raises():
+    with enabled():
+        model = Net(lambda self, hidden, index: (hidden.index_select(0, index), hidden)[1]).eval()
+        train(model, "cpu", args=lambda step: [torch.tensor([0])])
+        with pytest.raises(IndexError):
+            model(batch("cpu"), torch.tensor([9]))
+    assert entry("Net").replayed
+
+
+@pytest.mark.filterwarnings("ignore:std")
+def test_a_kernels_warning_obeys_the_filters(capfd):
+    model = Net(lambda self, hidden: hidden + hidden.detach()[:1].std(0).nan_to_num())
+    compare(lambda device: train(copy.deepcopy(model).double(), device), "cpu", "Net")
+    assert capfd.readouterr().err == ""
+
+
+def test_a_new_object_at_each_call_is_named_and_its_children_replayed():
+    def scenario(device):
+        kept = [object() for _ in range(30)]
+        return train(Net(lambda self, h, note: h), device, args=lambda s: [kept[s]], steps=30)
+
+    compare(scenario, "cpu", "Linear")
+    assert "new object" in entry("Net").reason
+
+
+def test_a_redefined_step_lets_go_of_its_model():
+    def trial():
+        model = Net()
+        step = paceline.replay(lambda x: model(x).sum().backward())
+        for _ in range(STEPS):
+            step(batch("cpu"))
+        return weakref.ref(model.first.weight)
+
+    with enabled():
+        weight = trial()
+        gc.collect()
+        gc.collect()
+        assert entry("<lambda>").replayed and weight() is None
+
+
+def test_the_summary_leaves_pythons_generator_alone(capsys):
+    paceline.enable(replay="always")
+    train(Net(), "cpu")
+    state = random.getstate()
+    paceline.disable()
+    assert random.getstate() == state and "Replayed" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Whatever a region reads may change at any step, and whatever it does must still happen."""
 
+import abc
 import collections
 import contextvars
 import dataclasses
@@ -47,6 +48,23 @@ class Dynamic:
     @property
     def doubled(self):
         return 2 * self.table["scale"]
+
+
+class Dotted(dict):
+    __getattr__, __setattr__, __delattr__ = dict.get, dict.__setitem__, dict.__delitem__
+
+
+class Shortcut(types.SimpleNamespace):
+    alias = property(operator.attrgetter("scale"))
+
+
+class Borrowing(list):
+    __neg__ = list.__len__
+
+
+def a_registered_class():
+    abstract = abc.ABCMeta("Abstract", (), {})
+    return abstract, lambda held: 2 + isinstance(1, held), lambda held: held.register(int)
 
 
 def case(holder, read, change):
@@ -194,6 +212,10 @@ GUARDED = {
     "variable set inside": case(
         lambda: contextvars.ContextVar("v", default=2), doubled_inside, lambda c: c.set(3)
     ),
+    "dotted dictionary": case(lambda: Dotted(scale=2), lambda c: c.scale, set_scale),
+    "native property": case(lambda: Shortcut(scale=2), lambda c: c.alias, set_scale),
+    "registered class": a_registered_class,
+    "tuple": case(lambda: [(1, 2.0)], lambda c: c[0][1], set_item(0, value=(1, 3.0))),
     "closure": a_closure,
     "global": a_global,
     "builtin": a_shadowed_builtin,
@@ -213,6 +235,8 @@ GUARDED = {
     "tensor attribute": a_tensor_attribute,
 }
 UNGUARDABLE = {
+    "lock": case(threading.Lock, lambda c: 2 + c.locked(), lambda c: c.acquire()),
+    "borrowed method": case(Borrowing, lambda c: 2 + -c, lambda c: c.append(0)),
     "weak reference": a_weak_reference,
     "deque": case(lambda: collections.deque([2]), lambda c: c[0], set_item(0)),
     "bytearray": case(lambda: bytearray([2]), lambda c: c[0], set_item(0)),
@@ -299,12 +323,18 @@ def test_a_model_edited_during_training(checking, name):
     compare(scenario, "cpu", "Sequential", 1e-12, share=0.2)
 
 
-def test_a_patched_torch_function(monkeypatch):
+@pytest.mark.parametrize(
+    "target", [(torch, "tanh"), (torch.Tensor, "__neg__"), (torch.Tensor, "__mul__")]
+)
+def test_a_patched_torch_function(monkeypatch, target):
     def scenario(device):
         with monkeypatch.context() as patch:
-            return train(
-                Net(), device, lambda s: s == 6 and patch.setattr(torch, "tanh", torch.sin)
-            )
+
+            def before(step):
+                if step == 6:
+                    patch.setattr(*target, lambda x, *others: x.sin())
+
+            return train(Net(lambda self, h: -h * 2), device, before)
 
     compare(scenario, "cpu", "Net")
 
@@ -349,6 +379,7 @@ EFFECTS = {
     "array": does(lambda log, h: np.add(log.array, 1, out=log.array)),
     "stored value": does(lambda log, h: setattr(log, "last", h.mean().item())),
     "tensor": does(lambda log, h: log.total.add_(h.detach().sum())),
+    "dotted dictionary": does(lambda log, h: setattr(log.dotted, "last", h.detach())),
     "print": does(lambda log, h: print("step")),
     "write": does(lambda log, h: sys.stdout.write("step")),
     "logging": does(lambda log, h: logging.getLogger("model").warning("step")),
@@ -378,6 +409,7 @@ def test_an_effect_still_happens(name, capsys, caplog):
         caplog.clear()
         model, seen = Net(EFFECTS[name]).eval(), []
         model.log = log = types.SimpleNamespace(
+            dotted=Dotted(),
             calls=0,
             last=None,
             flag=False,
@@ -391,6 +423,7 @@ def test_an_effect_still_happens(name, capsys, caplog):
 
         def before(step):
             seen.append((log.last, log.flag, dict(log.table), len(log.items), log.total.clone()))
+            seen.append(log.dotted.last)
             log.last, log.flag = None, False
             if step % 5 == 0:
                 log.items.clear()
@@ -402,7 +435,9 @@ def test_an_effect_still_happens(name, capsys, caplog):
         counts = log.calls, SCALE, log.counts["a"], len(log.lists["k"]), float(log.array[0])
         return result, seen, counts, capsys.readouterr().out, len(caplog.records), len(warned)
 
-    compare(scenario, "cpu", "Net" if name in ("stored", "tensor") else (), 1e-12)
+    compare(
+        scenario, "cpu", "Net" if name in ("stored", "tensor", "dotted dictionary") else (), 1e-12
+    )
 
 
 def test_a_changed_argument_runs_as_written():

@@ -196,3 +196,14 @@ def test_a_function_with_a_gradient_and_a_method(device):
         return model, average.shadow
 
     compare(scenario, device, ["update", "penalty"], 1e-12)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_a_schedule_that_moves_momentum_too(device, name):
+    def scenario(device):
+        model = Net().to(device)
+        optimizer = getattr(torch.optim, name)(model.parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=30)
+        return train(model, device, lambda s: s and schedule.step(), steps=24, optimizer=optimizer)
+
+    compare(scenario, device, name, dtype=torch.float32)

@@ -72,9 +72,15 @@ def _entries() -> list[Entry]:
 
 def _summary(entries: list[Entry], stream: object) -> str:
     with OwnImports():
-        from paceline.report import summary, terminal
+        import random
 
-        return terminal.render(summary.summarize(entries), stream)
+        state = random.getstate()  # Rich draws from the script's generator
+        try:
+            from paceline.report import summary, terminal
+
+            return terminal.render(summary.summarize(entries), stream)
+        finally:
+            random.setstate(state)
 
 
 def _write_report(path: str, entries: list[Entry]) -> None:

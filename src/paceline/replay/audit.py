@@ -29,6 +29,8 @@ def difference(old: Recording, new: Recording) -> str | None:
     """How two recordings made under the same guards disagree, if they do."""
     for before, after in zip_longest(_steps(old.tape), _steps(new.tape)):
         if before is None or after is None or not _agree(before, after):
+            if before and after and before[0] is after[0]:
+                return f"the code now gives {_name(after)} other arguments"
             return f"the recording has {_name(before)} where the code now runs {_name(after)}"
     if len(old.results.stores) != len(new.results.stores):
         return "the code now stores other things"

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from paceline.replay import kinds
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
 
+T = TypeVar("T")
 Node = Any  # a node of an autograd graph
 Edge = tuple[Node, int]
 
@@ -135,6 +136,21 @@ def as_recorded() -> Iterator[None]:
         set_grad_enabled(grad)
 
 
+_CARRIER = torch.zeros(1, device="cpu")
+
+
+def with_python_warnings(function: Callable[[], T]) -> T:
+    """An operation called directly warns on stderr, unless one of torch's bindings is around it."""
+    results: list[T] = []
+
+    def call(element: float) -> float:
+        results.append(function())
+        return element
+
+    _CARRIER.apply_(call)
+    return results[0]
+
+
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 no_function_modes = _C.DisableTorchFunction
 
@@ -199,7 +215,7 @@ def interference() -> str | None:
     """What else is watching or transforming operations just now, if anything."""
     if _C._len_torch_dispatch_stack() or not all(map(is_default_device, _function_modes())):
         return "a torch dispatch or function mode"
-    if _C._get_tracing_state() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if _C._get_tracing_state() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "a tracer"
     if _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "torch.func or forward-mode differentiation"

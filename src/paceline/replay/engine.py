@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline.replay import casts, compat, ledger, recording, skipping
 from paceline.replay.backends import pools
-from paceline.replay.refusal import Refusal, Where, blame, is_users
+from paceline.replay.refusal import Refusal, Where, blame, internal, is_users
 from paceline.replay.region import Region
 
 # A region that gains nothing for this many calls is not even looked at for a while.
@@ -31,6 +31,7 @@ class _Slot:
     alive: weakref.ref[Any]
     weights: list[torch.Tensor] | None = None
     watch: casts.Watch = field(default_factory=casts.Watch)
+    fault: Refusal | None = None  # of Paceline's own
     last_call: int = 0
     was_replayed: bool = False  # at that call
     fruitless: int = 0
@@ -85,12 +86,23 @@ class Engine:
         if slot.asleep:
             slot.asleep -= 1
             return caller.as_written(slot.children_gain)
+        try:
+            return self._offer(slot, caller)
+        except Exception as error:
+            if caller.has_begun:
+                raise
+            slot.fault = internal(error)
+        return region.refuse(caller, slot.fault, try_children=False)
+
+    def _offer(self, slot: _Slot, caller: "_Caller") -> Any:
+        region, kind = slot.region, caller.kind
         own, others, replayed = region.progress, self.progress, region.entry.replayed
-        refusal, try_children = self._refusal(kind, root, slot)
+        refusal, try_children = self._refusal(kind, caller.root, slot)
         if refusal is not None:
             result = region.refuse(caller, refusal, try_children)
         else:
-            result = region.call(caller, args if kind == "function" else args[1:], kwargs)
+            args = caller.args if kind == "function" else caller.args[1:]
+            result = region.call(caller, args, caller.kwargs)
         slot.was_replayed = region.entry.replayed != replayed and region.progress != own
         self._account(slot, region.progress != own, self.progress != others)
         return result
@@ -137,7 +149,7 @@ class Engine:
                 del self._slots[identity]
         identity, slots = id(root), self._slots
         try:
-            alive = weakref.ref(root, functools.partial(self._close, identity))
+            alive = weakref.ref(root, functools.partial(self.close, identity))
         except TypeError:
             return None
         name, where = _describe(kind, root)
@@ -146,12 +158,14 @@ class Engine:
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
         return slots[identity]
 
-    def _close(self, identity: int, dead: object) -> None:
+    def close(self, identity: int, dead: object = None) -> None:
         self._slots.pop(identity, None)
         pools.release(everything=False, at_once=False)
 
     def _refusal(self, kind: str, root: Any, slot: _Slot) -> tuple[Refusal | None, bool]:
         """What rules out a replay of this call whatever it does, and if its children may be."""
+        if slot.fault is not None:
+            return slot.fault, False
         if skipping.names_object(root) or skipping.in_skipped_function():
             return Refusal("is skipped"), False
         if kind == "module":
@@ -193,9 +207,10 @@ class _Caller:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    has_begun: bool = False
 
     def as_written(self, try_children: bool) -> Any:
-        engine = self.engine
+        engine, self.has_begun = self.engine, True
         nested = engine.nested
         engine.nested, engine.quiet = True, not try_children
         try:

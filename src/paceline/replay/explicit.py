@@ -1,5 +1,6 @@
 """`paceline.replay` and `paceline.skip`."""
 
+import weakref
 from typing import Any, TypeVar, cast
 
 import torch
@@ -33,7 +34,10 @@ def replay(target: T) -> T:
     if _is_object(target):
         ENGINE.marked[id(target)] = target
         return target
-    return cast(T, patch.routed("function", cast(Any, target)))
+    wrapper = patch.routed("function", cast(Any, target))
+    # Guards keep the function itself alive, so its region ends with the wrapper.
+    weakref.finalize(wrapper, ENGINE.close, id(target)).atexit = False
+    return cast(T, wrapper)
 
 
 def skip(target: T) -> T:

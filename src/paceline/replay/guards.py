@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Miss:
 
 
 def name_of(place: places.Place) -> str:
+    while isinstance(place.args[-1], places.Place):
+        place = place.args[-1]
     key = place.args[1] if len(place.args) > 1 else None
     if key == "cell_contents":
         return "a variable of an enclosing function"
@@ -86,8 +88,9 @@ class Guards:
             if not kinds.same(number, arguments.floats[index]):
                 miss.changing.add(argument_token(index))
         for read, value in self._reads.differences():
-            if any(is_a(value) and is_a(read.value) for is_a in _CAN_BE_INPUTS):
-                miss.changing.add(read.place.token())
+            tokens = places.inputs_for(read.place, read.value, value)
+            if tokens:
+                miss.changing |= tokens
             else:
                 miss.note(name_of(read.place), read.where)
         if miss.other or miss.changing:
@@ -148,9 +151,6 @@ class Guards:
         return len(distinct) == len(written) and distinct.isdisjoint(
             itertools.chain(others, self._fixed_storages)
         )
-
-
-_CAN_BE_INPUTS: tuple[Callable[[Any], bool], ...] = (kinds.is_float, kinds.is_tensor)
 
 
 def _forms(tensors: list[Tensor]) -> list[Any]:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -45,6 +46,41 @@ def native_base(cls: type) -> Any:
     ):
         cls = cls.__base__ or object
     return cls
+
+
+# A dictionary whose items are its attributes is commonly made of these.
+ITEM_GETTERS = (dict.get, dict.__getitem__)
+_BORROWED = {
+    "__getattr__": ITEM_GETTERS,
+    "__setattr__": (dict.__setitem__,),
+    "__delattr__": (dict.__delitem__,),
+}
+_SPECIAL_METHODS = {
+    name
+    for cls in (type, int, float, list, dict, property, types.GeneratorType, torch.Tensor)
+    for name in dir(cls)
+    if name.startswith("__") and callable(inspect.getattr_static(cls, name))
+} - {"__class__", "__new__", "__class_getitem__"} | {
+    "__getattr__",
+    "__missing__",
+    "__enter__",
+    "__exit__",
+}
+
+
+def odd_special_method(cls: type) -> str | None:
+    """One that Python would call unseen: neither Python code nor a native class's own."""
+    for parent in cls.__mro__:
+        is_written_in_python = parent is not object and native_base(parent) is not parent
+        for name in _SPECIAL_METHODS.intersection(vars(parent)) if is_written_in_python else ():
+            method = vars(parent)[name]
+            method = method.__func__ if isinstance(method, (classmethod, staticmethod)) else method
+            owner = getattr(method, "__objclass__", None)
+            is_own = owner is not None and (method.__name__ == name or owner in ATOMS)
+            is_seen = method is None or type(method) is types.FunctionType
+            if not (is_own or is_seen or any(method is ok for ok in _BORROWED.get(name, ()))):
+                return name
+    return None
 
 
 def class_dict(cls: type) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Lookahead:
     def __init__(self, tape: Tape, expectations: list[Expectation]) -> None:
         self._expectations = expectations
         self._slice = sliced(tape, [expectation.slot for expectation in expectations])
+        self.ops = self._slice.ops
         positions = {slot: position for position, slot in enumerate(tape.inputs)}
         self._positions = [positions[slot] for slot in self._slice.inputs]
         written = [self._slice.inputs[position] for position in self._slice.written]

@@ -60,7 +60,8 @@ def install_keras() -> None:
 
     @functools.wraps(original)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not ENGINE.quiet and is_symbolic(args, kwargs):  # building a model, not running it
+        if not ENGINE.quiet and (is_symbolic(args, kwargs) or global_value("symbolic_scope")):
+            # It is building a model, not running it.
             with ENGINE.hushed():
                 return original(self, *args, **kwargs)
         if not ENGINE.quiet and global_value("current_call_ctx") is not None:

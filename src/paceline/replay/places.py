@@ -56,6 +56,37 @@ def _result(function: Callable[..., Any], call: tuple[Any, Any]) -> Any:
     return function(*call[0], **dict(call[1]))
 
 
+def part(place: Place, index: int) -> Place:
+    """An item of the tuple that a place holds."""
+    return Place(_part, (place.args[0], (place.token(), index), place))
+
+
+def _part(holder: Any, name: tuple[Hashable, int], place: Place) -> Any:
+    return place.value()[name[1]]
+
+
+def outline(place: Place) -> Place:
+    """The class and length of the tuple that a place holds."""
+    return Place(_outline, (place.args[0], (place.token(),), place))
+
+
+def _outline(holder: Any, name: Hashable, place: Place) -> tuple[type, int]:
+    value = place.value()
+    return type(value), tuple.__len__(value)
+
+
+def inputs_for(place: Place, old: Any, new: Any) -> set[Hashable] | None:
+    """What would have to be inputs for a tape to allow both values. None if nothing would do."""
+    if kinds.same(old, new):
+        return set()
+    if any(is_a(old) and is_a(new) for is_a in (kinds.is_float, kinds.is_tensor)):
+        return {place.token()}
+    if type(old) is not tuple or type(new) is not tuple or len(old) != len(new):
+        return None
+    parts = [inputs_for(part(place, i), *pair) for i, pair in enumerate(zip(old, new, strict=True))]
+    return None if None in parts else {place.token()}.union(*filter(None, parts))
+
+
 def size(container: Any) -> Place:
     return Place(len if type(container) in kinds.CONTAINERS else _size, (container,))
 

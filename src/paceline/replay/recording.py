@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import casts, compat, kinds, lookahead, places, results
+from paceline.replay import casts, compat, lookahead, places, results
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
@@ -122,7 +122,7 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:
     made, real = results.describe(returned, state, recorder)
     tape = recorder.tape(made.slots)
     checks = lookahead.plan(tape, recorder, len(arguments.tensors), made.stored_numbers)
-    tape = pruned(tape)
+    tape = pruned(tape, (op for check in checks for op in check.ops))
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
@@ -131,15 +131,13 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:
 
 
 def _overwritten(state: State) -> set[Hashable]:
-    tokens = set()
+    tokens: set[Hashable] = set()
     for token, (target, where) in state.writes.items():
         if token in state.reads:
             old, new = state.reads[token].value, target.place.value()
             if type(old) is int and type(new) is int and old != new:
                 raise Refusal(f"counts in Python ({name_of(target.place)})", where)
-            inputs = (kinds.is_float, kinds.is_tensor)
-            if not kinds.same(old, new) and any(is_a(old) and is_a(new) for is_a in inputs):
-                tokens.add(token)
+            tokens |= places.inputs_for(target.place, old, new) or set()
     return tokens
 
 

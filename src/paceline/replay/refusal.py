@@ -32,7 +32,9 @@ def internal(error: BaseException) -> Refusal:
     """A fault of ours must cost the user speed and nothing else."""
     if isinstance(error, Refusal):
         return error.detached()
-    return Refusal(f"could not be recorded ({type(error).__name__}: {first_line(error)})")
+    return Refusal(
+        f"could not be handled by Paceline ({type(error).__name__}: {first_line(error)})"
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from paceline.replay import audit, compat, recording, signature, tracks
+from paceline.replay import audit, compat, recording, signature
 from paceline.replay.backends import loop, pools, runner
 from paceline.replay.footprint import Footprint
 from paceline.replay.garbage import no_collection
@@ -16,7 +16,7 @@ from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal, Where
 from paceline.replay.signature import Arguments
 from paceline.replay.timing import Sample, Verdict
-from paceline.replay.tracks import Track, Tracks
+from paceline.replay.tracks import TOO_VARIED, Track, Tracks
 from paceline.replay.variant import Variant
 
 _FEWEST_OPS = 6  # a replay's own cost is about that of this many operations
@@ -28,6 +28,7 @@ class Caller(Protocol):
     """One call of a region, as the engine hands it over."""
 
     root: Any
+    has_begun: bool  # once it has, an exception cannot be answered by running it as written
 
     def as_written(self, try_children: bool) -> Any: ...
     def traced(self) -> Any: ...
@@ -97,8 +98,8 @@ class Region:
             self._pause(track, miss.other)
         if track.wait > 0:
             track.wait -= 1
-            if track.calls == 1 and self._tracks.are_many():
-                objection = tracks.TOO_VARIED
+            if track.calls == 1:
+                objection = track.refusal or (TOO_VARIED if self._tracks.are_many() else None)
         elif (objection := self._tracks.objection(track, miss)) is None:
             return self._record(call)
         if objection is not None:
@@ -176,6 +177,7 @@ class Region:
                 raise Refusal(runner.NO_ROOM)
             self._footprint.make_room(call.arguments, id(track))
         begun = time.perf_counter()
+        call.caller.has_begun = True
         result, ran = variant.replay(inputs, call.arguments, sample)
         if variant.contest and sample and (ran.is_steady or variant.hits > _LONGEST_CONTEST):
             sample.end_forward()

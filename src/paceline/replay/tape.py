@@ -164,12 +164,14 @@ def flatten(items: Iterable[Any]) -> list[Any]:
     return flat
 
 
-def pruned(tape: Tape) -> Tape:
-    """Without the operations that have no effect: autograd's views, and reads made ahead."""
+def pruned(tape: Tape, done_ahead: Iterable[Op] = ()) -> Tape:
+    """Without the unused views, copies and operations in `done_ahead`. Any other might raise."""
+    spare = set(map(id, done_ahead))
     live = set(tape.outputs)
     ops = []
     for op in reversed(tape.ops):
-        if op.writes or op.is_random or not op.outs or not live.isdisjoint(op.outs):
+        is_spare = op.is_view or op.func is torch.ops.aten.clone.default or id(op) in spare
+        if op.writes or not is_spare or not live.isdisjoint(op.outs):
             live.update(op.reads)
             ops.append(op)
     return replace(tape, ops=tuple(reversed(ops)))

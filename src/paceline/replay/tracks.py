@@ -16,7 +16,7 @@ _MOST_TRACKS = 128
 _MOST_VARIANTS = 32  # of a region
 _MOST_ALIKE = 8  # variants of one signature, each of which a miss has to check
 _MOST_UNUSED = 3  # of those, that no call has matched
-_IDLE_CALLS = 256  # after which a variant may make way for another
+_IDLE_CALLS = 256  # after which a variant makes way for the next recording
 _RECENT_CALLS, _FEW_SIGNATURES = 64, 8
 _OFTEN, _OFTEN_IN_ALL = 6, 16  # calls, among the recent ones and ever
 _FREE_RECORDINGS = 6  # of one signature; later ones have to be earned
@@ -53,6 +53,8 @@ class Tracks:
         self._is_thrifty = is_thrifty
         self._tracks: dict[Hashable, Track] = {}
         self._recent: collections.deque[Track] = collections.deque(maxlen=_RECENT_CALLS)
+        self._objects: set[int] = set()
+        self._strangers, self._stranger = 0, ""
         self._started = time.perf_counter()
 
     def visit(self, root: Any, arguments: Arguments) -> Track:
@@ -65,10 +67,24 @@ class Tracks:
         self._recent.append(track)
         self.calls += 1
         track.calls += 1
+        if arguments.objects:
+            self._note_objects(track, arguments)
         if not track.variants:
             track.changing |= signature.changed_floats(track.floats, arguments.floats)
             track.floats = arguments.floats
         return track
+
+    def _note_objects(self, track: Track, arguments: Arguments) -> None:
+        """An argument known by its identity gives a new signature whenever it is a new object."""
+        new = [item for item in arguments.objects if id(item) not in self._objects]
+        self._objects = set(map(id, arguments.objects))
+        if track.variants:
+            self._strangers = 0
+        elif new and track.calls == 1:
+            self._strangers += 1
+            self._stranger = type(new[0]).__name__
+        if self._strangers > _MOST_UNUSED and track.calls == 1:
+            self.pause(track, Refusal(f"takes a new {self._stranger} at each call"), False)
 
     def variants(self) -> list[Variant]:
         return [variant for track in self._tracks.values() for variant in track.variants]
@@ -108,12 +124,8 @@ class Tracks:
             spare = _SPARE_TIME * (time.perf_counter() - self._started)
             if track.recordings >= _FREE_RECORDINGS and self.debt > spare:
                 return (miss and miss.other) or _RESTLESS
-        if len(track.variants) >= _MOST_ALIKE:
-            track.variants.pop()
-        elif len(held := self.variants()) >= _MOST_VARIANTS:
-            oldest = min(held, key=lambda variant: variant.last_used)
-            if self.calls - oldest.last_used < _IDLE_CALLS:
-                return TOO_VARIED
-            for other in self._tracks.values():
-                other.variants = [variant for variant in other.variants if variant is not oldest]
-        return None
+        # What has been idle this long may be all that keeps an old layer or model alive.
+        for other in self._tracks.values():
+            other.variants = [v for v in other.variants if self.calls - v.last_used < _IDLE_CALLS]
+        del track.variants[_MOST_ALIKE - 1 :]
+        return TOO_VARIED if len(self.variants()) >= _MOST_VARIANTS else None

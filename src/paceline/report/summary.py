@@ -21,8 +21,15 @@ def summarize(entries: Sequence[Entry]) -> list[Text]:
     return [_heading(called), *_capped(_replayed_lines(called)), *_capped(_refused_lines(called))]
 
 
+def _is_kept(entry: Entry) -> bool:
+    """Not so for a region whose only replays were a trial that it lost."""
+    if entry.reason is None or entry.plain_ms is not None:
+        return entry.replayed > 0
+    return 5 * entry.replayed >= entry.calls
+
+
 def _heading(entries: Sequence[Entry]) -> Text:
-    replayed = sum(1 for entry in entries if entry.replayed)
+    replayed = sum(map(_is_kept, entries))
     text = f" replayed {replayed} of {_count(len(entries), 'region')}"
     setup_s = sum(entry.setup_s for entry in entries)
     if setup_s >= 0.05:
@@ -31,7 +38,7 @@ def _heading(entries: Sequence[Entry]) -> Text:
 
 
 def _replayed_lines(entries: Sequence[Entry]) -> list[Text]:
-    replayed = sorted((entry for entry in entries if entry.replayed), key=_saved_ms, reverse=True)
+    replayed = sorted(filter(_is_kept, entries), key=_saved_ms, reverse=True)
     groups = [[entry] for entry in replayed if not entry.nested]
     if nested := [entry for entry in replayed if entry.nested]:
         groups.append(nested)

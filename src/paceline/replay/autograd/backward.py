@@ -147,6 +147,10 @@ def _derive(
         distinct = [*range(len(seeds)), *(len(seeds) + i for i in segment.individual)]
         joint = make_joint(Template(outputs, leaves, distinct), len(leaves), len(outputs))
         outputs = [output.detach() for output in outputs]
+    else:
+        # AccumulateGrad adopts a tensor that nothing else refers to, so an alias must not get out.
+        originals = {id(seed): grad for seed, grad in zip(seeds, given, strict=True)}
+        outputs = [originals.get(id(output), output) for output in outputs]
     made = _Pass(runner, list(supplied), layout, joint, Visible(tape, len(outputs)))
     return made, outputs, Kept([tensor.detach() for tensor in saved])
 

@@ -31,7 +31,7 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
     with no_collection(), _undone_on_failure(tape, inputs), compat.as_recorded():
         private = template.stand_ins(inputs)
         leaves = [graph.edge(x) if getattr(x, "requires_grad", False) else None for x in private]
-        run = _Run(tape, private)
+        run = compat.with_python_warnings(lambda: _Run(tape, private))
         outputs = [run.env[slot] for slot in tape.outputs]
         distinct = sorted({*recording.guards.loose, *recording.hooked})
         linked = Template(outputs, leaves, distinct)
@@ -43,7 +43,9 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
             raise Refusal("changes a tensor in place after autograd has saved it")
     slots = (*tape.outputs, *run.indices)
     plain = [item.data if isinstance(item, Tensor) else item for item in outputs]
-    saved = [tensor.data for tensor in run.saved]
+    # Autograd saves an input itself, so a backward pass sees its `.data` rebound.
+    real = dict(zip(tape.inputs, inputs, strict=True))
+    saved = [real.get(slot, t.data) for slot, t in zip(run.indices, run.saved, strict=True)]
     return Linked(Tape(tape.inputs, tuple(run.ops), slots, tuple(run.values)), linked, plain, saved)
 
 

@@ -258,10 +258,11 @@ class _Builder:
             in_place = tensor is not None and is_kept and tape.tensor(slot).storage in lasting
             program.outputs.append(None)
             if is_kept:
-                program.resident.append(in_place or (leased and tensor is not None))
+                is_own = tensor is not None and position is None
+                program.resident.append(in_place or (leased and is_own))
             if tensor is None:
                 program.host_outputs.append((index, slot))
-            elif is_kept and position is not None and (in_place or not leased):
+            elif is_kept and position is not None:
                 program.passed.append((index, position))
             elif in_place:
                 program.outputs[index] = tensor

@@ -71,7 +71,7 @@ class Runner:
                 return self._graph(inputs, resident, pools.of(self.tape.gpu.index))
 
     def _loop(self, inputs: Sequence[Any], is_steady: bool) -> Ran:
-        outputs = loop.run(self.tape, inputs)
+        outputs = compat.with_python_warnings(lambda: loop.run(self.tape, inputs))
         return Ran(outputs[: self._results], Kept(outputs[self._results :]), False, is_steady)
 
     def _graph(self, inputs: Sequence[Any], resident: Sequence[bool], stream: pools.Stream) -> Ran:
@@ -125,9 +125,8 @@ class Runner:
         pools.drop_cache(pool.device)
         before = torch.cuda.memory_reserved(pool.device)
         try:
-            program = capture.capture(
-                self.tape, self._results, inputs, resident, pool, self._leases, self._on_host
-            )
+            options = (self._results, inputs, resident, pool, self._leases, self._on_host)
+            program = compat.with_python_warnings(lambda: capture.capture(self.tape, *options))
         except torch.OutOfMemoryError:
             return Refusal(NO_ROOM)
         except capture.NotCapturable as error:

@@ -1,5 +1,6 @@
 """What a call does to Python's state. Python callees are traced; native ones are modelled here."""
 
+import abc
 import builtins
 import contextlib
 import contextvars
@@ -174,7 +175,10 @@ def _getattr(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 
 def _setattr(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     obj, _, *value = args
-    if not objects.is_python(at.state, obj, "__setattr__" if value else "__delattr__"):
+    method = at.state.lookup(at.state.class_of(obj), "__setattr__" if value else "__delattr__")
+    if method in (dict.__setitem__, dict.__delitem__):
+        call(at, method, args, kwargs)
+    elif type(method) is not types.FunctionType:
         _native_setattr(at, args, kwargs)
 
 
@@ -253,6 +257,10 @@ def _set_variable(step: int) -> Callable[["Cursor", list[Any], Kwargs], None]:
     return handle
 
 
+def _abstract_check(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    at.state.read(places.result(abc.get_cache_token, (), {}))  # changes at each `register`
+
+
 def _warn(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     """A warning that is shown goes on to print. One that is not depends on the filters."""
     objects.use(at.state, args)
@@ -302,5 +310,7 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
     for function in functions
 }
 _SPECIAL[Native(compat.PYTHON_NODE_NAME, "apply")] = _custom_function
+_SPECIAL[Native("_abc", "_abc_instancecheck")] = _abstract_check
+_SPECIAL[Native("_abc", "_abc_subclasscheck")] = _abstract_check
 _SPECIAL[Native("builtins.dict", "__getattribute__")] = _getattr
 _SPECIAL[Native("builtins.module", "__getattribute__")] = _getattr

@@ -69,8 +69,15 @@ def get_attribute(state: State, obj: Any, name: str) -> None:
         return get_attribute(state, obj.__func__, name)
     found = state.lookup(cls, name)
     state.lookup(cls, "__getattribute__")
-    if found is MISSING:
-        state.lookup(cls, "__getattr__")
+    if found is MISSING and state.lookup(cls, "__getattr__") in kinds.ITEM_GETTERS:
+        get_item(state, obj, name, inserts=False)
+    if isinstance(found, property) and not _is_traced(found.fget):
+        # These only look something up, and so can be called again as a guard.
+        looks_up = type(found.fget).__module__ in ("builtins", "operator", "_operator")
+        if not looks_up or not (
+            state.is_external(obj) or type(found.fget).__module__ == "builtins"
+        ):
+            raise Refusal(f"reads `{name}`, a property that native code computes")
     if kinds.is_tensor(obj):
         _get_tensor_attribute(state, obj, name, found)
     elif issubclass(cls, type):
@@ -89,7 +96,9 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
         return
     if kinds.is_numpy(obj, "ndarray"):
         use(state, obj)
-    elif isinstance(found, _NATIVE_FIELDS) or _is_native_property(found):
+    elif isinstance(found, _NATIVE_FIELDS) or (
+        isinstance(found, property) and not _is_traced(found.fget)
+    ):
         state.read(places.field(obj, name))
     elif attributes is not None:
         missing = state.item(attributes, name) is MISSING
@@ -97,12 +106,8 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
             state.item(attributes, "__getattr__")
 
 
-def _is_native_property(found: Any) -> bool:
-    return (
-        isinstance(found, property)
-        and type(found.fget).__module__ == "builtins"
-        and (type(found.fget) is not types.FunctionType)
-    )
+def _is_traced(function: Any) -> bool:
+    return function is None or type(function) is types.FunctionType
 
 
 def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> None:
@@ -133,7 +138,7 @@ def set_attribute(state: State, obj: Any, name: str, value: Any) -> None:
     if kinds.is_tensor(obj) and is_field:
         return _set_tensor_field(state, obj, name, value)
     if not is_field and found is not MISSING and hasattr(type(found), "__set__"):
-        if _is_native_property(found):
+        if isinstance(found, property) and not all(map(_is_traced, (found.fset, found.fdel))):
             raise Refusal(f"sets `{name}` on a {type(obj).__name__}")
         return None  # a property, traced in its turn
     if not state.is_writable(obj):

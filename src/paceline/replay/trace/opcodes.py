@@ -48,6 +48,18 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_METHODS = {
+    **dict.fromkeys(_COMPARISONS, tuple(f"__{name}__" for name in _COMPARISONS.values())),
+    **{
+        symbol: (f"__{name}__", f"__r{name}__", f"__i{name}__")
+        for symbol, name in zip(
+            "+ - * / // % ** @ & | ^ << >>".split(),
+            "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split(),
+            strict=True,
+        )
+    },
+}
 _OLD_OPERATORS = {
     "ADD": "+",
     "SUBTRACT": "-",
@@ -185,6 +197,7 @@ def _enter(at: "Cursor", instruction: dis.Instruction) -> None:
 def _subscript(at: "Cursor", container: Any, key: Any, value: Any = MISSING) -> None:
     storing = value is not MISSING
     if kinds.is_tensor(container):
+        at.state.lookup(type(container), "__setitem__" if storing else "__getitem__")
         torch_calls.check_index(key)
         objects.use(at.state, [key, value] if storing else key)
     elif not objects.is_python(at.state, container, "__setitem__" if storing else "__getitem__"):
@@ -264,16 +277,30 @@ def _truth(at: "Cursor", instruction: dis.Instruction) -> None:
 
 def _unary(at: "Cursor", instruction: dis.Instruction) -> None:
     operands = [at.peek(1)]
+    for method in ("__neg__", "__pos__", "__invert__"):
+        at.state.lookup(at.state.class_of(operands[0]), method)
     if instruction.opname == "UNARY_NEGATIVE" and at.state.numbers.can_compute(operands):
         at.then(functools.partial(at.state.numbers.computed, operator.neg, operands), operands)
     else:
         objects.use(at.state, operands)
 
 
+def _holds(comparison: Callable[..., Any], left: float, right: float) -> bool:
+    return bool(comparison(left, right))
+
+
 def _binary(symbol: str, in_place: bool, at: "Cursor", instruction: dis.Instruction) -> None:
     state, operands = at.state, [at.peek(2), at.peek(1)]
     function = _OPERATORS.get(symbol)
-    if function is not None and state.numbers.can_compute(operands):
+    for operand in operands:
+        if type(operand) not in kinds.ATOMS:
+            for method in _METHODS[symbol]:
+                state.lookup(state.class_of(operand), method)
+    if symbol in _COMPARISONS and state.numbers.can_compute(operands):
+        # Its result may be NumPy's boolean or Python's, depending on Python's version.
+        test = functools.partial(_holds, _OPERATORS[symbol])
+        at.then(lambda result: state.numbers.computed(test, operands, bool(result)), operands)
+    elif function is not None and state.numbers.can_compute(operands):
         at.then(functools.partial(state.numbers.computed, function, operands), operands)
     elif any(map(kinds.is_tensor, operands)):
         torch_calls.operation(at, function.__name__ if function else "operator", operands, {})

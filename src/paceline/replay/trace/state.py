@@ -64,10 +64,12 @@ class State:
         self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
+        self._changing = changing
         self._seen: set[Hashable] = set()
         self._before: dict[int, _Before] = {}
         self._mutated: dict[int, Where | None] = {}
         self._found: dict[tuple[type, str, bool], Any] = {}
+        self._vetted: set[type] = set()
         self._typed: set[int] = {id(root)}  # the signature has the root's class
         self._dicts: dict[int, dict[str, Any] | None] = {}
         self._argument_dicts = {id(kinds.instance_dict(item)) for item in arguments.containers}
@@ -122,6 +124,10 @@ class State:
             raise Refusal("reads too much Python state to guard")
         if value is MISSING or value is None:
             self.reads[token] = Read(place, value, self.where())
+        elif type(value) is tuple and token in self._changing:
+            self.read(places.outline(place))
+            for index in range(len(value)):
+                self.read(places.part(place, index))
         elif not self.inputs.add_fetched(place, value, moves, self.where):
             self.reads[token] = Read(place, value, self.where())
             if place.get not in places.BY_VALUE:
@@ -155,6 +161,10 @@ class State:
 
     def class_of(self, obj: Any) -> type:
         cls = type(obj)
+        if cls not in self._vetted:
+            self._vetted.add(cls)
+            if not kinds.is_tensor(obj) and (name := kinds.odd_special_method(cls)) is not None:
+                raise Refusal(f"uses a {cls.__name__}, whose {name} is native code")
         if id(obj) not in self._typed and id(obj) in self.external:
             self._typed.add(id(obj))
             if kinds.is_mutable_class(cls) and Tensor not in cls.__mro__:

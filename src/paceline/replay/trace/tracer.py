@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from torch.utils.hooks import RemovableHandle
+
 from paceline.replay import compat, kinds, skipping
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, Where, internal, is_users
@@ -107,6 +109,8 @@ class Tracer:
     def _meet(self, code: CodeType) -> None:
         if skipping.names_code(code):
             raise Refusal(f"calls {code.co_name}, which is skipped")
+        if code is RemovableHandle.__init__.__code__:
+            raise Refusal("registers a hook, as a module's backward hooks do too")
         self._codes[id(code)] = (code, _prepared(code, code.co_filename))
         for number in flatten(code.co_consts):
             if type(number) is float:
