@@ -34,7 +34,7 @@ class _HostStep:
 
     def run(self, env: dict[int, Any]) -> None:
         compat.set_grad_enabled(self.op.grad)
-        self.op.run(env)
+        pools.with_room(lambda: self.op.run(env))
         for slot, target in self.targets.items():
             copies.copy(target, env.pop(slot))
 
@@ -67,7 +67,7 @@ class Program:
                 step.replay()
         self.written.write_back(inputs)
         outputs = self.outputs.copy()
-        self.cloned.clone_into(outputs)
+        pools.with_room(lambda: self.cloned.clone_into(outputs))
         for index, slot in self.host_outputs:
             outputs[index] = env[slot]
         for index, position in self.passed:

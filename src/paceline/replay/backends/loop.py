@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from paceline.replay import compat
-from paceline.replay.backends import pools
 from paceline.replay.refusal import Refusal, first_line
 from paceline.replay.tape import Tape
 
@@ -26,7 +25,7 @@ def run(tape: Tape, inputs: Sequence[Any]) -> list[Any]:
         try:
             op.run(env)
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) and pools.release():
+            if isinstance(error, torch.OutOfMemoryError):  # which has freed the idle pools
                 op.run(env)
             elif _has_effects_up_to(tape, op):
                 raise

@@ -8,7 +8,7 @@ may use that pool afterwards. So graphs need about as much memory as the calls a
 import gc
 import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -129,6 +129,14 @@ def release(everything: bool = True, at_once: bool = True) -> bool:
     if at_once:
         empty_cache()
     return True
+
+
+def with_room(allocate: Callable[[], None]) -> None:
+    """Call it, and if memory runs out call it again: the idle pools have been freed by then."""
+    try:
+        allocate()
+    except torch.OutOfMemoryError:
+        allocate()
 
 
 def forget(owner: Any) -> None:
