@@ -66,7 +66,7 @@ def memory_cap(limit):
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.parametrize("slack", [1.0, 1.1, 1.5])
+@pytest.mark.parametrize("slack", [1.0, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5])
 def test_a_script_that_only_just_fits_still_finishes(slack):
     def scenario(device):
         model = wide()
@@ -80,6 +80,21 @@ def test_a_script_that_only_just_fits_still_finishes(slack):
     with memory_cap(torch.cuda.max_memory_reserved() * slack + 32 * MIB):
         compare(scenario, "cuda", dtype=torch.float32)
     assert entry("Sequential").replayed or "memory" in entry("Sequential").reason
+
+
+def test_graphs_make_way_for_a_model_that_runs_as_written(monkeypatch):
+    monkeypatch.setattr(pools, "_recapture_seconds", pools._RECAPTURE_SECONDS - 0.5)
+    monkeypatch.setattr(pools, "_RECAPTURE_SHARE", 0)
+
+    class Skipped(nn.Sequential):
+        pass
+
+    with memory_cap(1500 * MIB), enabled(skip=["Skipped"]):
+        replayed, skipped = wide(), Skipped(*wide())
+        for _ in range(40):
+            wide_step(replayed)
+            wide_step(skipped)
+    assert entry("Skipped").calls == 40 and entry("Sequential").replayed
 
 
 def test_a_script_that_catches_out_of_memory_finds_the_graphs_freed():

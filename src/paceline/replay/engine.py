@@ -85,7 +85,7 @@ class Engine:
             casts.note_step()
         if slot.asleep:
             slot.asleep -= 1
-            return caller.as_written(slot.children_gain)
+            return region.as_written(caller, slot.children_gain)
         try:
             return self._offer(slot, caller)
         except Exception as error:

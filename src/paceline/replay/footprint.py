@@ -11,21 +11,33 @@ from paceline.replay.signature import Arguments
 from paceline.replay.tape import Tape
 
 _TEMPORARIES = 4
+_MEASURED_CALLS = 3  # of those that are not on their way to a replay
 
 
 class Footprint:
+    """Calls whose arguments are unknown are taken to be as large as the largest so far."""
+
     def __init__(self) -> None:
         self._per_element = {False: 0.0, True: 0.0}  # bytes, by grad mode
+        self._most = {False: 0, True: 0}
+        self._measured = {False: 0, True: 0}
+        self._habit = pools.Habit()
 
-    def note(self, arguments: Arguments, taken: int) -> None:
+    def note(self, arguments: Arguments | None, taken: int) -> None:
         grad = torch.is_grad_enabled()
-        self._per_element[grad] = max(self._per_element[grad], taken / _elements(arguments))
+        self._most[grad] = max(self._most[grad], taken)
+        if arguments is not None:
+            self._per_element[grad] = max(self._per_element[grad], taken / _elements(arguments))
 
-    def _expected(self, arguments: Arguments) -> int:
-        return int(self._per_element[torch.is_grad_enabled()] * _elements(arguments))
+    def _expected(self, arguments: Arguments | None) -> int:
+        grad = torch.is_grad_enabled()
+        if arguments is None:
+            return self._most[grad]
+        return int(self._per_element[grad] * _elements(arguments))
 
-    def make_room(self, arguments: Arguments, warming: int | None) -> None:
-        pools.make_room(self._expected(arguments), warming)
+    def make_room(self, arguments: Arguments | None, warming: int | None) -> None:
+        is_rare = self._habit.is_rare() or warming is not None
+        pools.make_room(self._expected(arguments), warming, is_rare)
 
     def has_room_for_backward(self, arguments: Arguments, tape: Tape, inputs: list[Any]) -> bool:
         """A replayed call keeps all its activations to the end of its backward pass, beside
@@ -39,13 +51,16 @@ class Footprint:
         return pools.has_room(tape.gpu.index, needed, reusing_idle=True)
 
     @contextlib.contextmanager
-    def room_for(self, arguments: Arguments, warming: int | None) -> Iterator[None]:
+    def room_for(self, arguments: Arguments | None, warming: int | None = None) -> Iterator[None]:
         """`warming` identifies a call that is on its way to being replayed."""
         self.make_room(arguments, warming)
-        measures = warming is not None and torch.cuda.is_initialized()
+        grad = torch.is_grad_enabled()
+        wanted = warming is not None or self._measured[grad] < _MEASURED_CALLS
+        measures = wanted and torch.cuda.is_initialized()
         before = torch.cuda.memory_allocated() if measures else 0
         yield
         if measures:
+            self._measured[grad] += warming is None
             self.note(arguments, torch.cuda.memory_allocated() - before)
 
 

@@ -60,7 +60,11 @@ class Region:
 
     def refuse(self, caller: Caller, refusal: Refusal, try_children: bool) -> Any:
         self._explain(refusal)
-        return caller.as_written(try_children)
+        return self.as_written(caller, try_children)
+
+    def as_written(self, caller: Caller, try_children: bool) -> Any:
+        with self._footprint.room_for(None):
+            return caller.as_written(try_children)
 
     def call(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = self._retired or _flattened(args, kwargs)
@@ -165,7 +169,7 @@ class Region:
                 self._drop(
                     call.track, variant, refusal.detached(), refusal.reason == runner.NO_ROOM
                 )
-        return call.caller.as_written(False)
+        return self.as_written(call.caller, False)
 
     def _replay(
         self, call: _Call, variant: Variant, inputs: list[Any], sample: Sample | None

@@ -76,13 +76,24 @@ class Stream:
         return self.leasable[-1]
 
 
+class Habit:
+    """Tells what happens now and then from what happens at every step."""
+
+    def __init__(self) -> None:
+        self._last = -_HABIT_CALLS - 1
+
+    def is_rare(self) -> bool:
+        since, self._last = _calls - self._last, _calls
+        return since > _HABIT_CALLS
+
+
 _streams: dict[tuple[int, int], Stream] = {}
 _warming: dict[int, int] = {}  # by owner: when it last ran a large call as written
 _calls = 0
 _started = time.perf_counter()
 _recapture_seconds = 0.0
 _observing = False
-_emptied_at = 0
+_emptying = Habit()
 empty_cache = torch.cuda.empty_cache
 capturing = False
 script_has_graphs = False
@@ -143,6 +154,7 @@ def forget(owner: Any) -> None:
     """Free the graphs of one tape, and the pools that only they used."""
     for pool in _pools():
         pool.programs.pop(owner, None)
+        del pool  # or it could not be freed
     release(everything=False)
 
 
@@ -153,7 +165,7 @@ def discard(pool: Pool) -> None:
             stream.scratch = Pool(stream.device)
 
 
-def make_room(expected: int, warming: int | None) -> None:
+def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
     """Before a call runs as written and needs about `expected` bytes outside the pools."""
     global _recapture_seconds
     if expected >= _LARGE and warming is not None:
@@ -161,8 +173,7 @@ def make_room(expected: int, warming: int | None) -> None:
     if not _streams or (expected < _LARGE and warming is None):
         return
     held, cost = _idle_bytes_and_seconds()
-    allowed = _RECAPTURE_SECONDS + _RECAPTURE_SHARE * (time.perf_counter() - _started)
-    is_wasteful = expected > _SPARE + _SHARE * held and _recapture_seconds + cost < allowed
+    is_wasteful = is_rare and expected > _SPARE + _SHARE * held and _can_afford(cost)
     # A call that is new may need far more than expected, so on a tight card it gets everything.
     feared = expected if warming is None else max(expected, held)
     if held and (is_wasteful or not all(has_room(device, feared) for device, _ in _streams)):
@@ -170,12 +181,20 @@ def make_room(expected: int, warming: int | None) -> None:
         release()
 
 
+def _can_afford(seconds: float) -> bool:
+    allowed = _RECAPTURE_SECONDS + _RECAPTURE_SHARE * (time.perf_counter() - _started)
+    return _recapture_seconds + seconds <= allowed
+
+
+def is_thrashing() -> bool:
+    """Whether graphs have had to make way so often that there should be no more for now."""
+    return not _can_afford(0)
+
+
 def empty_cache_for_script() -> None:
     """A script that does this now and then wants its memory back; at every step, it is a habit."""
-    global _emptied_at
-    if _calls - _emptied_at > _HABIT_CALLS:
-        make_room(_idle_bytes_and_seconds()[0], None)
-    _emptied_at = _calls
+    if _emptying.is_rare():
+        make_room(_idle_bytes_and_seconds()[0], None, is_rare=True)
     empty_cache()
 
 

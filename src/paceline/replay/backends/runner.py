@@ -97,6 +97,8 @@ class Runner:
     ) -> tuple[pools.Pool, capture.Program] | None:
         if stream.count(self) >= _MOST_PROGRAMS:
             return None
+        if pools.is_thrashing():
+            raise Refusal(NO_ROOM)
         pools.release(everything=False)
         while True:
             pool = stream.spare(self._kept_bytes) if self._leases else stream.scratch
@@ -116,7 +118,7 @@ class Runner:
                 if outcome.reason == NO_ROOM:
                     pools.release()
                 pools.empty_cache()
-                raise outcome
+                raise outcome.detached()  # `outcome` itself would tie this frame into a cycle
 
     def _attempt(
         self, inputs: Sequence[Any], resident: Sequence[bool], pool: pools.Pool
