@@ -177,6 +177,7 @@ def test_an_optimizer_and_scheduler_made_before_enable():
     assert entry("RMSprop").replayed
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
 @pytest.mark.parametrize("how", ["wrapped", "in place", "part", "function"])
 def test_compiled_code_is_left_alone(how):
     def scenario(device):

@@ -62,6 +62,11 @@ class Engine:
         self, kind: str, root: Any, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Run `function(*args, **kwargs)`. Unless it is a function, `root` is `args[0]`."""
+        if kind == "optimizer" and compat.autocast_is_caching():
+            casts.note_step()
+        slot = self._slots.get(id(root))
+        if slot and slot.asleep and self.nested and threading.get_ident() == self.thread:
+            return self._pass_through(slot, function, args, kwargs)
         if self.mode == "off" or not self._is_region(kind, root):
             return function(*args, **kwargs)
         caller = _Caller(self, kind, root, function, args, kwargs)
@@ -72,7 +77,7 @@ class Engine:
                 entry.calls += 1
                 entry.reason = "is called from another thread than the one that enabled Paceline"
             return function(*args, **kwargs)
-        slot = self._slots.get(id(root)) or self._open(kind, root)
+        slot = slot or self._open(kind, root)
         if slot is None:
             return function(*args, **kwargs)
         if not self.nested:
@@ -81,8 +86,6 @@ class Engine:
         region = slot.region
         region.entry.calls += 1
         slot.last_call, slot.was_replayed = self._calls, False
-        if kind == "optimizer" and compat.autocast_is_caching():
-            casts.note_step()
         if slot.asleep:
             slot.asleep -= 1
             return region.as_written(caller, slot.children_gain)
@@ -93,6 +96,19 @@ class Engine:
                 raise
             slot.fault = internal(error)
         return region.refuse(caller, slot.fault, try_children=False)
+
+    def _pass_through(
+        self, slot: _Slot, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """A refused region may have thousands of small children, so this has to cost little."""
+        slot.asleep -= 1
+        slot.last_call = self._calls
+        slot.region.entry.calls += 1
+        self.quiet = not slot.children_gain
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.quiet = False
 
     def _offer(self, slot: _Slot, caller: "_Caller") -> Any:
         region, kind = slot.region, caller.kind

@@ -29,6 +29,11 @@ class Footprint:
         if arguments is not None:
             self._per_element[grad] = max(self._per_element[grad], taken / _elements(arguments))
 
+    def is_negligible(self) -> bool:
+        grad = torch.is_grad_enabled()
+        is_known = self._measured[grad] >= _MEASURED_CALLS or not torch.cuda.is_initialized()
+        return is_known and self._most[grad] < pools.LARGE
+
     def _expected(self, arguments: Arguments | None) -> int:
         grad = torch.is_grad_enabled()
         if arguments is None:

@@ -95,7 +95,7 @@ def routed(kind: str, function: Callable[..., Any], is_base: bool = False) -> Ca
             return function(*args, **kwargs)
         try:
             if ENGINE.quiet:
-                if ENGINE.tracing and kind != "function":
+                if ENGINE.tracing and kind != "function" and compat.compiler_callback() is None:
                     ENGINE.enter_traced(args[0])
             elif compat.compiler_callback() is None:
                 root = function if kind == "function" else args[0]

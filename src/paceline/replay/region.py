@@ -63,6 +63,8 @@ class Region:
         return self.as_written(caller, try_children)
 
     def as_written(self, caller: Caller, try_children: bool) -> Any:
+        if self._footprint.is_negligible():
+            return caller.as_written(try_children)
         with self._footprint.room_for(None):
             return caller.as_written(try_children)
 

@@ -16,7 +16,7 @@ import torch
 from paceline.replay import compat
 
 _MIB = 1 << 20
-_LARGE = 256 * _MIB
+LARGE = 256 * _MIB
 _SPARE = 512 * _MIB  # what graphs may hold beyond plain Python's need, with a share of their size
 _SHARE = 0.2
 _FULLEST = 0.9  # the rest of the card is left for what the script allocates between regions
@@ -168,9 +168,9 @@ def discard(pool: Pool) -> None:
 def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
     """Before a call runs as written and needs about `expected` bytes outside the pools."""
     global _recapture_seconds
-    if expected >= _LARGE and warming is not None:
+    if expected >= LARGE and warming is not None:
         _warming[warming] = _calls
-    if not _streams or (expected < _LARGE and warming is None):
+    if not _streams or (expected < LARGE and warming is None):
         return
     held, cost = _idle_bytes_and_seconds()
     is_wasteful = is_rare and expected > _SPARE + _SHARE * held and _can_afford(cost)
@@ -213,8 +213,8 @@ def is_calm(needed: int, owner: int) -> bool:
     """A large capture waits while another large region warms up, which would only undo it."""
     for identity in [i for i, when in _warming.items() if _calls - when > _CALM_CALLS]:
         del _warming[identity]
-    has_pool = any(pool.is_idle() and pool.reserved >= _LARGE for pool in _pools())
-    return needed < _LARGE or has_pool or not _warming.keys() - {owner}
+    has_pool = any(pool.is_idle() and pool.reserved >= LARGE for pool in _pools())
+    return needed < LARGE or has_pool or not _warming.keys() - {owner}
 
 
 def has_room(device: int, extra: int = 0, reusing_idle: bool = False) -> bool:
@@ -230,7 +230,7 @@ def drop_cache(device: int) -> None:
     """Return the memory that calls run as written left cached, before a pool takes as much."""
     held = sum(pool.reserved for pool in _pools() if pool.device == device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - held
-    if cached > _LARGE // 4:
+    if cached > LARGE // 4:
         empty_cache()
 
 

@@ -27,6 +27,8 @@ class Follower(Protocol):
 
 
 class Listener(Protocol):
+    silence: Callable[[], None]  # set here; it ends the events before the call is over
+
     @property
     def current(self) -> Follower | None: ...
     def enter(self, frame: FrameType) -> Follower | None: ...
@@ -55,15 +57,18 @@ def _by_settrace(listener: Listener, call: Callable[[], Any]) -> Any:
 
         return on_event
 
-    previous = sys.gettrace()
+    def silence() -> None:
+        if sys.gettrace() in (on_call, None):
+            sys.settrace(previous)
+
+    previous, listener.silence = sys.gettrace(), silence
     sys.settrace(on_call)
     try:
         return call()
     finally:
         if sys.gettrace() is not on_call:
             listener.stop(Refusal("was interrupted, or started a debugger"))
-        if sys.gettrace() in (on_call, None):
-            sys.settrace(previous)
+        silence()
 
 
 def _by_monitoring(listener: Listener, call: Callable[[], Any]) -> Any:
@@ -119,15 +124,20 @@ def _by_monitoring(listener: Listener, call: Callable[[], Any]) -> Any:
         events.PY_UNWIND: on_unwind,
         events.RAISE: on_raise,
     }
+
+    def silence() -> None:
+        monitoring.set_events(tool, 0)
+        while followed:
+            monitoring.set_local_events(tool, followed.popitem()[1], 0)
+
+    listener.silence = silence
     for event, callback in callbacks.items():
         monitoring.register_callback(tool, event, callback)
     monitoring.set_events(tool, sum(callbacks) & ~local)
     try:
         return call()
     finally:
-        monitoring.set_events(tool, 0)
-        for code in followed.values():
-            monitoring.set_local_events(tool, code, 0)
+        silence()
         for event in callbacks:
             monitoring.register_callback(tool, event, None)
 

@@ -67,12 +67,13 @@ class Tracer:
         self.spent: set[compat.Node] = set()  # nodes whose saved tensors a backward pass freed
         self.custom_function: Where | None = None  # the last call of a custom autograd function
         self.current: Cursor | None = None
+        self.silence: Callable[[], None] = lambda: None
         self._codes: dict[int, tuple[CodeType, _Code]] = {}
         state.where = self.where
 
     def forget(self) -> None:
         """Let go of the call's tensors now, and not when the garbage collector gets here."""
-        self.current = None
+        self.current, self.silence = None, lambda: None
         for held in (self.new_cells, self.spent, vars(self.state.inputs), vars(self.state)):
             held.clear()
 
@@ -86,7 +87,11 @@ class Tracer:
             refusal = internal(error)
             self.recorder.refuse(Refusal(refusal.reason, refusal.where or self.where()))
         compat.remove_mode(self.recorder)
-        self.current = None
+        self.silence()
+        while self.current is not None:  # each refers to its frame, which refers back to it
+            if frames.VERSION < (3, 12):
+                self.current.frame.f_trace = None
+            self.current = self.current.parent
 
     def enter(self, frame: FrameType) -> "Cursor | None":
         if self.recorder.busy or self.recorder.refusal is not None:
