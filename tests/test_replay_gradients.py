@@ -6,6 +6,9 @@ from replaying import STEPS, Net, batch, compare, entry, on_each_device, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from paceline.replay.autograd import backward
+from paceline.replay.backends.runner import Runner
+
 pytestmark = on_each_device
 LAST_BITS = 1e-12  # a shared tensor's gradients may be added in another order
 
@@ -79,6 +82,21 @@ def test_autograd_grad_of_some_inputs(device, make):
         return [torch.autograd.grad(model(x).square().sum(), of) for of in (x, weights, weights[2])]
 
     compare(repeated(step, make), device, make.__name__)
+
+
+@pytest.mark.parametrize("of", ["input", "all weights", "last weight"])
+def test_a_pass_computes_only_the_gradients_that_are_wanted(device, of, monkeypatch):
+    tapes = []
+    monkeypatch.setattr(backward, "Runner", lambda t, kept: tapes.append(t) or Runner(t, kept))
+
+    def step(model, x):
+        weights = list(model.parameters())
+        wanted = {"input": x, "all weights": weights, "last weight": weights[-2]}[of]
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), wanted)
+
+    compare(repeated(step, Deep), device, "Deep")
+    products = [sum(op.func is torch.ops.aten.mm.default for op in t.ops) for t in tapes]
+    assert products == [{"input": 40, "all weights": 79, "last weight": 1}[of]]
 
 
 @each_size

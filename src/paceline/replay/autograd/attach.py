@@ -14,6 +14,8 @@ from paceline.replay.autograd.saved import FREED, Call
 from paceline.replay.autograd.template import Segment, Template
 from paceline.replay.compat import Edge
 
+_MANY_PARAMETERS = 5
+
 
 @dataclass
 class _Use:
@@ -130,11 +132,13 @@ class Replay(torch.autograd.Function):
 
 
 def _wanted(edges: Sequence[Edge], individual: list[int]) -> tuple[bool, ...]:
-    """Which inputs the running pass needs. Parameters count as one: asking is slow for a leaf."""
+    """Which inputs the running pass needs. A yes is slow for a leaf, so once many parameters are
+    wanted the rest are taken to be."""
     asked = {i: _is_wanted(edges[i]) for i in individual}
-    together = any(_is_wanted(edge) for i, edge in enumerate(edges) if i not in asked)
-    wanted = [together] * len(edges)
-    for position, answer in asked.items():
+    parameters = (i for i, edge in enumerate(edges) if i not in asked and _is_wanted(edge))
+    found = list(itertools.islice(parameters, _MANY_PARAMETERS))
+    wanted = [len(found) == _MANY_PARAMETERS] * len(edges)
+    for position, answer in (asked | dict.fromkeys(found, True)).items():
         wanted[position] = answer
     return tuple(wanted)
 

@@ -27,19 +27,22 @@ def unpack(saved: Saved) -> Tensor:
 
 class _Entry(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(tensor.data for tensor in tensors)
+    def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
+        return boxed[0].data
 
 
 def stand_ins(items: Sequence[Any]) -> list[Any]:
-    """The same memory and `requires_grad`, with no history, hooks or version in common."""
-    needy = [item for item in items if isinstance(item, Tensor) and item.requires_grad]
+    """The same memory and `requires_grad`, with no history, hooks or version in common.
+
+    Each gets a node of its own, since the engine leaves out unwanted gradients by node.
+    """
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        return _Entry.apply(anchor, [tensor]) if tensor.requires_grad else tensor.data
+
     with torch.enable_grad():
-        fresh = iter(_Entry.apply(torch.empty(0, device="cpu", requires_grad=True), needy))
-    return [
-        (next(fresh) if item.requires_grad else item.data) if isinstance(item, Tensor) else item
-        for item in items
-    ]
+        return [stand_in(item) if isinstance(item, Tensor) else item for item in items]
 
 
 @dataclass(eq=False)
