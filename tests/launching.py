@@ -21,7 +21,9 @@ if "paceline" in sys.modules:
     entry = ledger.entry("Net", "module", False, "model.py", 7)
     entry.calls, entry.replayed, entry.backend = 10, 6, "loop"
 """
-ONE_REGION_SUMMARY = "paceline: replayed 1 of 1 region\n  Replayed: Net, 6 of 10 calls (CPU loop)\n"
+ONE_REGION_SUMMARY = (
+    "paceline: replayed 1 of 1 region\n  Replayed: Net, 6 of 10 calls (loop, no graph)\n"
+)
 
 # Stands in for the engine, and prints what the launcher asks of it.
 SPY = """

@@ -14,8 +14,9 @@ from replaying import STEPS, Net, batch, compare, enabled, entry, train
 from torch import nn
 
 import paceline
-from paceline.replay import ledger, patch, recorder, skipping, timing, tracks
+from paceline.replay import ledger, patch, recorder, recording, skipping, timing, tracks
 from paceline.replay.autograd import link
+from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.trace import opcodes, tracer
 from paceline.replay.variant import Variant
@@ -104,6 +105,25 @@ def test_a_refusal_that_passes_is_forgotten():
 
     compare(scenario, "cpu", "Net")
     assert entry("Net").reason is None
+
+
+def test_a_second_look_that_would_evict_graphs_waits_until_that_is_cheap(clock, monkeypatch):
+    recorded, record = [], recording.record
+
+    def counted(call, root, *rest):
+        recorded.append(type(root))
+        return record(call, root, *rest)
+
+    monkeypatch.setattr(recording, "record", counted)
+    monkeypatch.setattr(pools, "eviction_seconds", lambda expected: 2.0)
+    monkeypatch.setattr(tracks, "time", clock)
+    with enabled("auto"):
+        model = Talkative()
+        train(model, "cpu", steps=40)
+        assert recorded.count(Talkative) == 1
+        clock.now += 3.0 / tracks._SPARE_TIME
+        train(model, "cpu", steps=2)
+        assert recorded.count(Talkative) == 2
 
 
 def through(module, x):

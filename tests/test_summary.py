@@ -41,7 +41,7 @@ def test_gain_reason_and_line():
 
 def test_no_gain_is_claimed_without_a_measurement():
     assert lines(entry("Net", replayed=90, backend="loop"))[1:] == [
-        "  Replayed: Net, 90 of 100 calls (CPU loop)"
+        "  Replayed: Net, 90 of 100 calls (loop, no graph)"
     ]
 
 

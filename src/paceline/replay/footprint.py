@@ -44,6 +44,10 @@ class Footprint:
         is_rare = self._habit.is_rare() or warming is not None
         pools.make_room(self._expected(arguments), warming, is_rare)
 
+    def eviction_seconds(self, arguments: Arguments) -> float:
+        """The time to capture again the graphs that would make way for a recording."""
+        return pools.eviction_seconds(self._expected(arguments))
+
     def has_room_for_backward(self, arguments: Arguments, tape: Tape, inputs: list[Any]) -> bool:
         """A replayed call keeps all its activations to the end of its backward pass, beside
         that pass's temporaries and two copies of the gradients."""

@@ -106,8 +106,10 @@ class Region:
             track.wait -= 1
             if track.calls == 1:
                 objection = track.refusal or (TOO_VARIED if self._tracks.are_many() else None)
-        elif (objection := self._tracks.objection(track, miss)) is None:
-            return self._record(call)
+        else:
+            upset = self._footprint.eviction_seconds(call.arguments)
+            if (objection := self._tracks.objection(track, miss, upset)) is None:
+                return self._record(call)
         if objection is not None:
             self._explain(objection)
         is_warming = track.refusal is None and objection is None

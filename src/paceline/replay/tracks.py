@@ -38,6 +38,7 @@ class Track:
     wait: int = 1  # unmatched calls until the next recording; a first one often sets things up
     backoff: int = 2
     refusal: Refusal | None = None
+    refused_at: float = 0.0
     try_children: bool = False
     floats: list[float] = field(default_factory=list)  # the last call's
     changing: set[Hashable] = field(default_factory=set)  # float arguments that have changed
@@ -112,12 +113,19 @@ class Tracks:
     def pause(self, track: Track, refusal: Refusal, is_final: bool) -> None:
         """Run this signature as written, and look again after a while."""
         track.refusal, track.try_children = refusal, not is_final
+        track.refused_at = time.perf_counter()
         track.wait = _LONGEST_WAIT if is_final else track.backoff * (8 if self._is_thrifty else 1)
         track.backoff = min(4 * track.backoff, _LONGEST_WAIT)
 
-    def objection(self, track: Track, miss: Miss | None) -> Refusal | None:
-        """Why not to record this signature now. If there is no reason, room is made for it."""
+    def objection(self, track: Track, miss: Miss | None, upset: float) -> Refusal | None:
+        """Why not to record this signature now. If there is no reason, room is made for it.
+
+        `upset` is the seconds that it would cost other regions.
+        """
         if self._is_thrifty:
+            waited = time.perf_counter() - track.refused_at
+            if track.refusal is not None and upset > _SPARE_TIME * waited:
+                return track.refusal  # it would most likely be refused again
             lately, many = self._recent.count(track), self.are_many()
             if lately < _OFTEN and (many or (lately < 2 and track.calls < _OFTEN_IN_ALL)):
                 return TOO_VARIED if many else _RARE

@@ -10,7 +10,7 @@ from paceline.report.terminal import printable
 
 _MOST_LINES = 5  # of each sort
 _MOST_NAMES = 3  # in one line
-_BACKENDS = {"cuda-graph": "CUDA graph", "loop": "CPU loop"}
+_BACKENDS = {"cuda-graph": "CUDA graph", "loop": "loop, no graph"}
 
 
 def summarize(entries: Sequence[Entry]) -> list[Text]:

@@ -173,12 +173,23 @@ def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
     if not _streams or (expected < LARGE and warming is None):
         return
     held, cost = _idle_bytes_and_seconds()
-    is_wasteful = is_rare and expected > _SPARE + _SHARE * held and _can_afford(cost)
+    is_wasteful = is_rare and _is_much(expected, held) and _can_afford(cost)
     # A call that is new may need far more than expected, so on a tight card it gets everything.
     feared = expected if warming is None else max(expected, held)
     if held and (is_wasteful or not all(has_room(device, feared) for device, _ in _streams)):
         _recapture_seconds += cost
         release()
+
+
+def eviction_seconds(expected: int) -> float:
+    if expected < LARGE:
+        return 0.0
+    held, cost = _idle_bytes_and_seconds()
+    return cost if _is_much(expected, held) else 0.0
+
+
+def _is_much(expected: int, held: int) -> bool:
+    return expected > _SPARE + _SHARE * held
 
 
 def _can_afford(seconds: float) -> bool:
