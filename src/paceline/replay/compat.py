@@ -311,8 +311,21 @@ def gradient_like(edge: Edge) -> tuple[list[int], torch.dtype, torch.device]:
 
 
 @kinds.by_class
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
 def saves_tensors(node_type: type) -> bool:
-    return any(name.startswith("_raw_saved_") for name in dir(node_type))
+    return bool(_saved_names(node_type))
+
+
+def packed_by(node: Node) -> list[Any] | None:
+    """What a node holds for its saved tensors. None if it hides them, as `CopySlices` does."""
+    if "Backward" not in type(node).__name__:
+        return None
+    found = (getattr(node, name) for name in _saved_names(type(node)))
+    slots = (slot for item in found for slot in (item if type(item) is tuple else [item]))
+    return [slot.data for slot in slots if slot.data is not None]
 
 
 def gradients(

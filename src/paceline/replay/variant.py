@@ -55,7 +55,7 @@ class Variant:
             torch.autograd.graph.increment_version([inputs[i] for i in recording.bumped])
         outputs = ran.outputs
         if self._joint is not None:
-            order = Order(ran.kept, self._visible, [*inputs, *outputs])
+            order = Order.whole(ran.kept, self._visible, [*inputs, *outputs])
             outputs = self._joint.attach(inputs, outputs, Call((order,), sample, self._news))
         elif recording.spent:
             attach.spend(outputs, recording.spent)

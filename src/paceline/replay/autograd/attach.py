@@ -1,6 +1,7 @@
 """Join a replayed call to the script's autograd graph, with one node for each segment."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd import backward
+from paceline.replay.autograd.claims import Claim, Stake
+from paceline.replay.autograd.progress import Progress
 from paceline.replay.autograd.saved import FREED, Call
 from paceline.replay.autograd.template import Segment, Template
 from paceline.replay.compat import Edge
@@ -22,9 +25,9 @@ class _Use:
     """One call's use of one segment."""
 
     segment: Segment
-    call: Call
     inputs: list[Tensor]  # for higher orders: leaves as they are, and a tap for each other input
-    open_roots: int  # as bits: those that a backward pass may still start from
+    stake: Stake
+    claim: Claim | None  # if there is only one root
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class _Wiring:
     sources: list[int]
     results: list[int]
     tapped: list[list[int]]
+    start: Progress
 
 
 class Joint:
@@ -60,19 +64,25 @@ class Joint:
                     [index[leaf] for leaf in segment.leaves],
                     [index[root] for root in segment.roots],
                     [[i] for i in loose] + ([inner] if inner else []),
+                    Progress(segment),
                 )
             )
 
     def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> list[Any]:
         """`outputs`, with gradients that lead to `inputs`."""
         tensors = [*inputs, *outputs, *itertools.starmap(_placeholder, self._hidden)]
+        nodes: list[weakref.ref[Any]] = []
         with torch.enable_grad():
             for wiring in self._wirings:
                 given = [tensors[source] for source in wiring.sources]
-                held = _tapped(given, wiring.tapped)
-                every_root = (1 << len(wiring.results)) - 1
-                use = _Use(wiring.segment, call, held, every_root)
+                claims = [Claim(call) for _ in wiring.results]
+                refs = list(map(weakref.ref, claims))
+                stake = Stake(wiring.start, refs, nodes, call.news, len(call.orders))
+                only = claims[0] if len(claims) == 1 else None
+                use = _Use(wiring.segment, _tapped(given, wiring.tapped), stake, only)
                 made = Replay.apply(use, [tensors[result] for result in wiring.results], *given)
+                if only is None:
+                    made = map(Result.apply, claims, made)
                 for result, tensor in zip(wiring.results, made, strict=True):
                     tensors[result] = tensor
         return tensors[self._inputs : self._inputs + self._outputs]
@@ -108,38 +118,54 @@ class Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, use: _Use, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.use = use
+        ctx.use, ctx.stake = use, use.stake
+        use.stake.siblings.append(weakref.ref(ctx))
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         use: _Use = ctx.use
-        seeded = sum(1 << i for i, grad in enumerate(grads) if grad is not None)
+        seeded = tuple(i for i, grad in enumerate(grads) if grad is not None)
         if compat.backward_wants_all():
             wanted = (True,) * len(use.inputs)
         else:
-            wanted = _wanted(ctx.next_functions, use.segment.individual)
-        if not seeded or not any(wanted):
-            return (None,) * (2 + len(wanted))
-        found = backward.run(use.segment, use.call, grads, wanted, use.inputs, Joint)
+            wanted = _wanted(ctx.next_functions, use.segment)
+        found: list[Tensor | None] = [None] * len(wanted)
+        if seeded and any(wanted):
+            found = backward.run(use.segment, use.stake.call(), grads, wanted, use.inputs, Joint)
         if not compat.graph_is_kept():
-            use.open_roots &= ~seeded
-            for tie in use.segment.ties:
-                use.open_roots &= ~tie if tie & seeded else -1
-            if not use.open_roots:
-                use.call = Call(())
+            use.stake.free(seeded, wanted)
         return (None, None, *found)
 
 
-def _wanted(edges: Sequence[Edge], individual: list[int]) -> tuple[bool, ...]:
-    """Which inputs the running pass needs. A yes is slow for a leaf, so once many parameters are
-    wanted the rest are taken to be."""
-    asked = {i: _is_wanted(edges[i]) for i in individual}
-    parameters = (i for i, edge in enumerate(edges) if i not in asked and _is_wanted(edge))
-    found = list(itertools.islice(parameters, _MANY_PARAMETERS))
-    wanted = [len(found) == _MANY_PARAMETERS] * len(edges)
-    for position, answer in (asked | dict.fromkeys(found, True)).items():
-        wanted[position] = answer
+class Result(torch.autograd.Function):
+    """Holds the claim of one of a segment's several roots, and so ends it when that root goes."""
+
+    @staticmethod
+    def forward(ctx: Any, claim: Claim, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.claim = claim
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad
+
+
+def _wanted(edges: Sequence[Edge], segment: Segment) -> tuple[bool, ...]:
+    """Which inputs the running pass needs.
+
+    A yes is slow for a leaf, so after a few parameters the rest are taken to be wanted. The first
+    used are asked first, which tells a pass that stops at a head from one through the trunk.
+    """
+    wanted, left = [True] * len(edges), _MANY_PARAMETERS
+    for position in segment.individual:
+        wanted[position] = _is_wanted(edges[position])
+    for position in segment.parameters:
+        wanted[position] = _is_wanted(edges[position])
+        left -= wanted[position]
+        if not left:
+            break
     return tuple(wanted)
 
 

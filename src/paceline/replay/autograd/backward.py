@@ -67,7 +67,7 @@ def run(
     else:
         outputs, kept = _replay(known, call, given, all(wanted))
     if known.joint is not None:
-        order = Order(kept, known.visible, [*given, *call.tensors(known.used), *outputs])
+        order = Order.whole(kept, known.visible, [*given, *call.tensors(known.used), *outputs])
         higher = Call((*call.orders, order), None, call.news, known.used)
         outputs = known.joint.attach([*given, *inputs], outputs, higher)
     return [None if index is None else outputs[index] for index in known.layout]

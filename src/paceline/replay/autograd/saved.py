@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd.template import Saved
-from paceline.replay.backends.runner import Kept
+from paceline.replay.backends.copies import Port
+from paceline.replay.backends.runner import Kept, Loan
 from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Tape
 from paceline.replay.timing import Sample
@@ -22,6 +23,7 @@ _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
     "operation: a tensor of shape {} is at version {}; expected version {} instead."
 )
+_COPIED_SHARE = 0.25
 
 
 class Visible:
@@ -40,14 +42,62 @@ class Visible:
                 self.positions.append(position)
 
 
-class Order:
-    """What one order of differentiation saved."""
+class Piece(NamedTuple):
+    """One saved tensor, outside any pool."""
 
-    def __init__(self, kept: Kept, visible: Visible, tensors: Sequence[Any]) -> None:
-        self.kept = kept
-        self._by_index = visible.by_index
-        self._watched = [tensors[position] for position in visible.positions]
-        self._versions = list(map(compat.version, self._watched))
+    value: Tensor
+    is_resident: bool | None
+    watched: tuple[Tensor, int] | None  # with the version that it must have
+
+
+@dataclass(slots=True)
+class Order:
+    """What one order of differentiation saved, by index."""
+
+    values: Sequence[Tensor] | dict[int, Tensor]
+    resident: Sequence[bool] | dict[int, bool] | None
+    loan: Loan | None
+    _by_index: dict[int, int]
+    _watched: list[Tensor]
+    _versions: list[int]
+
+    @staticmethod
+    def whole(kept: Kept, visible: Visible, tensors: Sequence[Any]) -> "Order":
+        watched = [tensors[position] for position in visible.positions]
+        versions = list(map(compat.version, watched))
+        return Order(kept.values, kept.resident, kept.loan, visible.by_index, watched, versions)
+
+    @staticmethod
+    def of(pieces: dict[int, Piece]) -> "Order":
+        flags = {i: p.is_resident for i, p in pieces.items() if p.is_resident is not None}
+        watched = {index: piece.watched for index, piece in pieces.items() if piece.watched}
+        return Order(
+            {index: piece.value for index, piece in pieces.items()},
+            flags or None,
+            None,
+            {index: position for position, index in enumerate(watched)},
+            [tensor for tensor, _ in watched.values()],
+            [version for _, version in watched.values()],
+        )
+
+    def pieces(self, indices: set[int]) -> dict[int, Piece] | None:
+        """Those tensors, copied out of the pool. None if they are too much of it."""
+        copied: Any = {}
+        if self.loan is not None:
+            lent = {index: self.values[index] for index in indices & self.loan.indices}
+            if sum(tensor.nbytes for tensor in lent.values()) > _COPIED_SHARE * self.loan.nbytes:
+                return None
+            Port(lent).clone_into(copied)
+
+        def piece(index: int) -> Piece:
+            at = self._by_index.get(index)
+            return Piece(
+                copied.get(index, self.values[index]),
+                None if self.resident is None else self.resident[index] and index not in copied,
+                None if at is None else (self._watched[at], self._versions[at]),
+            )
+
+        return {index: piece(index) for index in indices}
 
     def is_untouched(self) -> bool:
         return list(map(compat.version, self._watched)) == self._versions
@@ -70,7 +120,7 @@ class News:
 
 @dataclass
 class Call:
-    orders: tuple[Order, ...]  # empty once a backward pass has freed them
+    orders: tuple[Order, ...]
     sample: Sample | None = None  # takes the backward pass's time
     news: News = field(default_factory=News)
     inherited: Sequence[Saved] = ()  # lower orders' tensors that this one may have saved again
@@ -81,14 +131,15 @@ class Call:
                 self.orders[depth].check(index)
 
     def tensors(self, used: Sequence[Saved]) -> list[Tensor]:
-        if used and not self.orders:
-            raise RuntimeError(FREED)
-        values = [order.kept.values for order in self.orders]
-        return [values[depth][index] for depth, index in used]
+        values = [order.values for order in self.orders]
+        try:
+            return [values[depth][index] for depth, index in used]
+        except LookupError:
+            raise RuntimeError(FREED) from None
 
     def resident(self, used: Sequence[Saved]) -> list[bool] | None:
         """Which of them stay at one address; None unless CUDA graphs made them all."""
-        flags = [order.kept.resident for order in self.orders]
+        flags = [order.resident for order in self.orders]
         if None in flags:
             return None
         return [flags[depth][index] for depth, index in used]  # type: ignore[index]

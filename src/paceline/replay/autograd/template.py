@@ -25,6 +25,11 @@ def unpack(saved: Saved) -> Tensor:
     return _local.supply(saved)  # type: ignore[no-any-return]
 
 
+def saved_among(packed: list[Any]) -> list[Saved]:
+    """Linking packs a `Saved` in a list. Hooks never see a Python number that became a tensor."""
+    return [p[0] if type(p) is list else p for p in packed if not isinstance(p, Tensor)]
+
+
 class _Entry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
@@ -51,10 +56,9 @@ class Segment:
 
     roots: list[Edge] = field(default_factory=list)
     leaves: list[Edge] = field(default_factory=list)
-    # For each node that saves tensors, the roots that reach it, as bits.
-    ties: set[int] = field(default_factory=set)
     below: list[Node] = field(default_factory=list)  # where a pass must stop
     individual: list[int] = field(default_factory=list)  # the leaves that are not parameters
+    parameters: list[int] = field(default_factory=list)  # the other leaves, in order of first use
     tapes: dict[Any, Any] = field(default_factory=dict)
 
     def gradients(
@@ -152,27 +156,23 @@ def _connect(
     template: Template, order: list[Node], below: dict[Node, list[Edge]], owner: dict[Node, Segment]
 ) -> None:
     roots = dict.fromkeys(template.outputs)
-    leaves: dict[Segment, dict[Edge, None]] = {segment: {} for segment in owner.values()}
+    leaves: dict[Segment, dict[Edge, int]] = {segment: {} for segment in owner.values()}
     for node in order:
+        edges, made = leaves[owner[node]], compat.sequence_nr(node)
         for at in below[node]:
             if at in template.leaves or owner[at[0]] is not owner[node]:
-                leaves[owner[node]][at] = None
+                edges[at] = min(made, edges.get(at, made))
                 if at not in template.leaves:
                     roots[at] = None
-    bits = dict.fromkeys(order, 0)
     for root in roots:
-        bits[root[0]] |= 1 << len(owner[root[0]].roots)
         owner[root[0]].roots.append(root)
-    for node in order:
-        if compat.saves_tensors(type(node)):
-            owner[node].ties.add(bits[node])
-        for following, _ in below[node]:
-            if owner.get(following) is owner[node]:
-                bits[following] |= bits[node]
     for segment, edges in leaves.items():
         segment.leaves = list(edges)
         segment.individual = [
             i for i, at in enumerate(edges) if at in template.distinct or at not in template.leaves
         ]
+        first_used = list(edges.values())
+        others = set(range(len(edges))).difference(segment.individual)
+        segment.parameters = sorted(others, key=first_used.__getitem__)
         lower = (node for node, _ in edges if not isinstance(node, compat.PythonNode))
         segment.below = list(dict.fromkeys(lower))

@@ -53,6 +53,7 @@ class Program:
     host_outputs: list[tuple[int, int]] = field(default_factory=list)  # index and slot
     passed: list[tuple[int, int]] = field(default_factory=list)  # index and input position
     resident: list[bool] = field(default_factory=list)  # for each kept tensor
+    lent: set[int] = field(default_factory=set)  # the kept tensors that stay in the pool
     seconds: float = 0.0
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -268,6 +269,7 @@ class _Builder:
                 program.outputs[index] = tensor
             elif is_kept and leased:
                 program.outputs[index] = compat.unowned(tensor)
+                program.lent.add(index - results)
             else:
                 cloned[index] = compat.unowned(tensor)
         program.cloned = Port(cloned)

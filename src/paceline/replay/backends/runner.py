@@ -24,13 +24,21 @@ NO_ROOM = "does not fit in GPU memory as a CUDA graph"
 _lock = threading.RLock()  # backward passes run on autograd's threads
 
 
+class Loan(NamedTuple):
+    """The kept tensors that lie in a pool, and are valid only while this lives."""
+
+    lease: pools.Lease
+    indices: set[int]
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Kept:
     """The tensors that a call keeps for its backward pass."""
 
     values: list[Tensor]
     resident: list[bool] | None = None  # which stay at one address; None if no graph made them
-    lease: pools.Lease | None = None
+    loan: Loan | None = None
 
 
 class Ran(NamedTuple):
@@ -87,7 +95,8 @@ class Runner:
         pool, program = found
         lease = pools.Lease(pool)  # also keeps a scratch pool from being freed under this run
         outputs = program.run(inputs)
-        kept = Kept(outputs[self._results :], program.resident, lease if self._leases else None)
+        loan = Loan(lease, program.lent, self._kept_bytes) if self._leases else None
+        kept = Kept(outputs[self._results :], program.resident, loan)
         return Ran(
             outputs[: self._results], kept, True, is_steady, 0.0 if is_steady else program.seconds
         )
