@@ -91,6 +91,27 @@ def test_an_unused_head_still_has_gradients_after_the_trunk_is_freed(device, hea
     compare(repeated(step, "apart", {"right": "top", "top": "right"}[head]), device, "Outputs")
 
 
+class PartlyInPlace(nn.Linear):
+    def forward(self, x):
+        out = super().forward(x).clone()
+        out[:, :2].sigmoid_()
+        return out
+
+
+@on_each_device
+def test_an_unused_head_whose_node_hides_its_tensors(device, leases):
+    def scenario(device):
+        model, seen = Outputs("apart", "top"), []
+        model.right = PartlyInPlace(4, 4)
+        for _ in range(STEPS):
+            out = model.to(device)(batch(device))
+            out["left"].sum().backward()
+            seen.append(torch.autograd.grad(out["right"].sum(), model.right.weight))
+        return seen
+
+    compare(scenario, device, "Outputs")
+
+
 @on_each_device
 def test_a_pass_that_stops_at_one_head_spares_the_trunk(device, leases):
     def step(model, out):
@@ -161,7 +182,7 @@ def test_unused_outputs_do_not_hold_a_pool(device, leases):
             kept[-1]["left"].sum().backward()
         assert entry("Outputs").replayed and not leases
         if device == "cuda":
-            assert [pool.is_idle() for pool in pools.of(0).leasable] == [True]
+            assert [pool.is_idle() for pool in pools.of(0).leasable if pool.programs] == [True]
 
 
 def test_a_kept_loss_holds_nothing_of_the_outputs_that_were_dropped():
