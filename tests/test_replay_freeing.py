@@ -10,6 +10,7 @@ import torch
 from replaying import STEPS, batch, compare, enabled, entry, on_each_device
 from torch import nn
 
+from paceline.replay import compat
 from paceline.replay.backends import pools, runner
 
 LAST_BITS = 1e-12
@@ -186,9 +187,10 @@ def test_unused_outputs_do_not_hold_a_pool(device, leases):
 
 
 def test_a_kept_loss_holds_nothing_of_the_outputs_that_were_dropped():
-    def tensors():
+    def storages():
         gc.collect()
-        return sum(type(item) is torch.Tensor for item in gc.get_objects())
+        tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor)
+        return len({compat.storage_id(tensor) for tensor in filter(compat.is_ordinary, tensors)})
 
     with enabled():
         model, total, counts = Outputs("top"), 0, []
@@ -197,5 +199,5 @@ def test_a_kept_loss_holds_nothing_of_the_outputs_that_were_dropped():
             loss.backward()
             total = total + loss
             if step in (19, 29):
-                counts.append(tensors())
-        assert entry("Outputs").replayed and counts[1] - counts[0] < 10
+                counts.append(storages())
+        assert entry("Outputs").replayed and counts[1] == counts[0]

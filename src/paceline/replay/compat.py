@@ -290,6 +290,7 @@ current_node = _C._current_autograd_node
 graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
 backward_wants_all = torch.autograd._is_checkpoint_valid  # as `backward()` without `inputs` does
 next_sequence_nr = _C._autograd._get_sequence_nr
+after_backward_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 backward_pass_id = _C._current_graph_task_id  # -1 outside a backward pass
 
 

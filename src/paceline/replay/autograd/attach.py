@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.autograd import backward
 from paceline.replay.autograd.claims import Claim, Stake
+from paceline.replay.autograd.handles import Handle, Tap, placeholder, saving_no_data
 from paceline.replay.autograd.progress import Progress
 from paceline.replay.autograd.saved import FREED, Call
 from paceline.replay.autograd.template import Segment, Template
@@ -70,9 +71,9 @@ class Joint:
 
     def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> list[Any]:
         """`outputs`, with gradients that lead to `inputs`."""
-        tensors = [*inputs, *outputs, *itertools.starmap(_placeholder, self._hidden)]
+        tensors = [*inputs, *outputs, *itertools.starmap(placeholder, self._hidden)]
         nodes: list[weakref.ref[Any]] = []
-        with torch.enable_grad():
+        with torch.enable_grad(), saving_no_data:
             for wiring in self._wirings:
                 given = [tensors[source] for source in wiring.sources]
                 claims = [Claim(call) for _ in wiring.results]
@@ -88,30 +89,13 @@ class Joint:
         return tensors[self._inputs : self._inputs + self._outputs]
 
 
-def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-
-
 def _tapped(given: list[Tensor], groups: list[list[int]]) -> list[Tensor]:
     held = given.copy()
     for group in groups:
         if not given[group[0]].is_leaf:
-            for position, tap in zip(group, _Tap.apply(*[given[i] for i in group]), strict=True):
+            for position, tap in zip(group, Tap.apply(*[given[i] for i in group]), strict=True):
                 held[position] = tap
     return held
-
-
-class _Tap(torch.autograd.Function):
-    """A handle on tensors' gradients that holds no memory and outlasts changes in place."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return tuple(_placeholder(t.shape, t.dtype, t.device) for t in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return grads
 
 
 class Replay(torch.autograd.Function):
@@ -120,7 +104,10 @@ class Replay(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.use, ctx.stake = use, use.stake
         use.stake.siblings.append(weakref.ref(ctx))
-        return tuple(output.detach() for output in outputs)
+        results = tuple(output.detach() for output in outputs)
+        if use.claim is not None:
+            use.claim.handle = Handle(ctx, results[0])
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -132,7 +119,8 @@ class Replay(torch.autograd.Function):
             wanted = _wanted(ctx.next_functions, use.segment)
         found: list[Tensor | None] = [None] * len(wanted)
         if seeded and any(wanted):
-            found = backward.run(use.segment, use.stake.call(), grads, wanted, use.inputs, Joint)
+            ends = _ends(use) if torch.is_grad_enabled() else {}
+            found = backward.run(use.segment, use.stake.call(), grads, wanted, ends, Joint)
         if not compat.graph_is_kept():
             use.stake.free(seeded, wanted)
         return (None, None, *found)
@@ -144,12 +132,26 @@ class Result(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, claim: Claim, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.claim = claim
-        return tensor.detach()
+        result = tensor.detach()
+        ctx.claim, claim.handle = claim, Handle(ctx, result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        if torch.is_grad_enabled() and not compat.graph_is_kept():
+            ctx.claim.handle.keep_for_this_pass()
         return None, grad
+
+
+def _ends(use: _Use) -> backward.Ends:
+    """Where a gradient's own graph joins the script's: at the inputs, and at visible results."""
+    ends = dict(zip(use.segment.leaves, use.inputs, strict=True))
+    for root, claim in use.stake.live():
+        at = use.segment.roots[root]
+        tensor = claim.handle.tensor() if claim.handle and at in use.segment.outputs else None
+        if tensor is not None:
+            ends[at] = tensor
+    return ends
 
 
 def _wanted(edges: Sequence[Edge], segment: Segment) -> tuple[bool, ...]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from paceline.replay.autograd.attach import Joint
 
 Grads = Sequence[Tensor | None]
+Ends = dict[compat.Edge, Tensor]  # a segment's leaves and then some roots, in the script's graph
 MakeJoint = Callable[[Template, int, int], "Joint"]
 _MOST_TAPES = 16
 
@@ -45,20 +46,21 @@ def run(
     call: Call,
     grads: Grads,
     wanted: tuple[bool, ...],
-    inputs: list[Tensor],
+    ends: Ends,
     make_joint: MakeJoint,
 ) -> list[Tensor | None]:
-    """The gradient of each of the segment's leaves, which `inputs` stand for."""
+    """The gradient of each of the segment's leaves. Only `create_graph` needs `ends`."""
     given = [grad for grad in grads if grad is not None]
+    roots = tuple(ends)[len(segment.leaves) :]
     key = None
     if compat.interference() is None and all(map(compat.is_ordinary, given)):
         forms = tuple(None if grad is None else signature.form(grad) for grad in grads)
-        key = (forms, wanted, compat.settings())
+        key = (forms, wanted, roots, compat.settings())
     known: _Pass | None = segment.tapes.get(key)
     if known is None or known.runner is None:
         record = key is not None and known is None and len(segment.tapes) < _MOST_TAPES
         begun = call.sample.start() if call.sample else time.perf_counter()
-        known, outputs, kept = _derive(segment, call, grads, wanted, record, make_joint)
+        known, outputs, kept = _derive(segment, call, grads, wanted, roots, record, make_joint)
         if record:
             segment.tapes[key] = known
             call.news.setup += time.perf_counter() - begun
@@ -69,7 +71,7 @@ def run(
     if known.joint is not None:
         order = Order.whole(kept, known.visible, [*given, *call.tensors(known.used), *outputs])
         higher = Call((*call.orders, order), None, call.news, known.used)
-        outputs = known.joint.attach([*given, *inputs], outputs, higher)
+        outputs = known.joint.attach([*given, *ends.values()], outputs, higher)
     return [None if index is None else outputs[index] for index in known.layout]
 
 
@@ -96,6 +98,7 @@ def _derive(
     call: Call,
     grads: Grads,
     wanted: tuple[bool, ...],
+    roots: Sequence[compat.Edge],
     record: bool,
     make_joint: MakeJoint,
 ) -> tuple[_Pass, list[Any], Kept]:
@@ -145,6 +148,8 @@ def _derive(
     if create_graph:
         leaves = [*(graph.edge(s) if s.requires_grad else None for s in seeds), *segment.leaves]
         distinct = [*range(len(seeds)), *(len(seeds) + i for i in segment.individual)]
+        distinct += range(len(leaves), len(leaves) + len(roots))
+        leaves += roots
         joint = make_joint(Template(outputs, leaves, distinct), len(leaves), len(outputs))
         outputs = [output.detach() for output in outputs]
     else:

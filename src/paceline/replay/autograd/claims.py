@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from paceline.replay import compat
+from paceline.replay.autograd.handles import Handle
 from paceline.replay.autograd.progress import Progress
 from paceline.replay.autograd.saved import Call, News, Order, Piece
 
@@ -22,6 +23,7 @@ from paceline.replay.autograd.saved import Call, News, Order, Piece
 class Claim:
     call: Call | None  # or else only some pieces of it, by index
     pieces: dict[int, Piece] = field(default_factory=dict)
+    handle: Handle | None = None
 
 
 @dataclass(eq=False)

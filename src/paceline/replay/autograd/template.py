@@ -5,6 +5,7 @@ gradient that PyTorch could compute for the real call can be computed for a repl
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -55,8 +56,9 @@ class Segment:
     """The part of a template that one node stands for in the script's own graph."""
 
     roots: list[Edge] = field(default_factory=list)
+    outputs: set[Edge] = field(default_factory=set)  # the roots that the script can see
     leaves: list[Edge] = field(default_factory=list)
-    below: list[Node] = field(default_factory=list)  # where a pass must stop
+    below: dict[Node, set[int]] = field(default_factory=dict)  # the edges where a pass must stop
     individual: list[int] = field(default_factory=list)  # the leaves that are not parameters
     parameters: list[int] = field(default_factory=list)  # the other leaves, in order of first use
     tapes: dict[Any, Any] = field(default_factory=dict)
@@ -83,9 +85,13 @@ class Segment:
 
 
 @contextlib.contextmanager
-def _stopped_at(nodes: list[Node]) -> Iterator[None]:
+def _stopped_at(edges: dict[Node, set[int]]) -> Iterator[None]:
     """The engine collects a leaf's gradient first, and would then carry on below it."""
-    handles = [node.register_prehook(lambda grads: (None,) * len(grads)) for node in nodes]
+
+    def without(numbers: set[int], grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(None if number in numbers else grad for number, grad in enumerate(grads))
+
+    handles = [node.register_prehook(functools.partial(without, edges[node])) for node in edges]
     try:
         yield
     finally:
@@ -94,8 +100,8 @@ def _stopped_at(nodes: list[Node]) -> Iterator[None]:
 
 
 class Template:
-    """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them a
-    backward pass must reach only from the outputs that depend on them."""
+    """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them are
+    not parameters."""
 
     def __init__(
         self, outputs: Sequence[Any], leaves: Sequence[Edge | None], distinct: Sequence[int]
@@ -116,39 +122,32 @@ class Template:
 def _segments(template: Template) -> list[Segment]:
     """Cut the graph so that the script's graph has the same paths between visible tensors.
 
-    An output that feeds another gets its own node below that one, so that hooks on it and
-    `autograd.grad` see its whole gradient. Outputs that depend on different inputs are parted too.
+    Outputs are of one kind if they lead to the same inputs and other outputs. A segment is all the
+    nodes that the same kinds lead to. So a pass runs the hooks, and frees the nodes, that plain
+    Python's would. Sets are integers here, since there may be thousands of each.
     """
     order = graph.nodes(template.outputs, template.leaves)
     below = {node: graph.successors(node) for node in order}
-    reaches: dict[Node, frozenset[Edge]] = {}
+    visible = {at: 1 << bit for bit, at in enumerate((*template.leaves, *template.outputs))}
+    reaches: dict[Node, int] = dict.fromkeys(order, 0)
     for node in reversed(order):
         if isinstance(node, compat.PythonNode):
             raise RuntimeError("a higher-order gradient leaves the replayed region")
-        reaches[node] = frozenset().union(
-            *(
-                template.distinct & {at} if at in template.leaves else reaches[at[0]]
-                for at in below[node]
-            )
-        )
-    depth = dict.fromkeys(order, 0)
-    colour: dict[Node, frozenset[frozenset[Edge]]] = dict.fromkeys(order, frozenset())
+        for at in below[node]:
+            reaches[node] |= visible.get(at, 0) | (0 if at in template.leaves else reaches[at[0]])
+    kinds: dict[int, int] = {}
+    above: dict[Node, int] = dict.fromkeys(order, 0)
     for node, _ in template.outputs:
-        colour[node] = frozenset({reaches[node]})
+        above[node] = kinds.setdefault(reaches[node], 1 << len(kinds))
     for node in order:
         for at in below[node]:
             if at not in template.leaves:
-                depth[at[0]] = max(depth[at[0]], depth[node] + (at in template.outputs))
-                colour[at[0]] |= colour[node]
+                above[at[0]] |= above[node]
 
-    # Depth and colour only grow on the way down, so this order puts lower segments first.
-    keys = sorted(
-        dict.fromkeys((depth[node], colour[node]) for node in order),
-        key=lambda key: (-key[0], -len(key[1])),
-    )
+    # These sets only grow on the way down, so this order puts lower segments first.
+    keys = sorted(dict.fromkeys(above.values()), key=int.bit_count, reverse=True)
     segments = {key: Segment() for key in keys}
-    owner = {node: segments[depth[node], colour[node]] for node in order}
-    _connect(template, order, below, owner)
+    _connect(template, order, below, {node: segments[above[node]] for node in order})
     return list(segments.values())
 
 
@@ -167,6 +166,7 @@ def _connect(
     for root in roots:
         owner[root[0]].roots.append(root)
     for segment, edges in leaves.items():
+        segment.outputs = template.outputs.keys() & segment.roots
         segment.leaves = list(edges)
         segment.individual = [
             i for i, at in enumerate(edges) if at in template.distinct or at not in template.leaves
@@ -174,5 +174,6 @@ def _connect(
         first_used = list(edges.values())
         others = set(range(len(edges))).difference(segment.individual)
         segment.parameters = sorted(others, key=first_used.__getitem__)
-        lower = (node for node, _ in edges if not isinstance(node, compat.PythonNode))
-        segment.below = list(dict.fromkeys(lower))
+        for node, number in edges:
+            if not isinstance(node, compat.PythonNode):
+                segment.below.setdefault(node, set()).add(number)

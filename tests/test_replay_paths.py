@@ -1,0 +1,146 @@
+"""A call's results lie on the same autograd paths as in plain Python, as hooks on them show."""
+
+import random
+
+import pytest
+import torch
+from replaying import STEPS, batch, compare, on_each_device
+from torch import nn
+
+pytestmark = on_each_device
+LAST_BITS = 1e-10
+
+
+class Layers(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.a, self.b, self.c = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def repeated(function, step):
+    def scenario(device):
+        model = Layers(function).to(device)
+        return [step(model, batch(device).requires_grad_()) for _ in range(STEPS)], model
+
+    return scenario
+
+
+def two_heads(self, x):
+    hidden = self.a(x)
+    return self.b(hidden), self.c(hidden)
+
+
+def test_a_pass_for_one_head_does_not_visit_the_other(device):
+    def step(model, x):
+        left, right = model(x)
+        beyond = left.exp()
+        left.retain_grad(), beyond.retain_grad()
+        torch.autograd.grad(beyond.sum() + right.sum(), model.c.weight)
+        assert left.grad is None and beyond.grad is None
+        beyond.sum().backward()
+        return left.grad
+
+    compare(repeated(two_heads, step), device, "Layers")
+
+
+def partly_hidden(self, x):
+    values, vectors = torch.linalg.eigh((hidden := self.a(x)).T @ hidden)
+    return values, vectors.pow(4)
+
+
+OWN_RESULT = {
+    "only result": lambda self, x: [self.a(x).sigmoid()],
+    "feeds another": lambda self, x: [hidden := self.a(x).tanh(), self.b(hidden)],
+    "one of two alike": lambda self, x: [(hidden := self.a(x)).tanh(), hidden.exp()],
+    "in place": lambda self, x: [self.a(x).tanh_()],
+    "in place on a view": lambda self, x: [y := self.a(x) * 2, y[:, :2].tanh_().sum()],
+    "its node has a hidden result": partly_hidden,
+}
+
+
+@pytest.mark.parametrize("name", OWN_RESULT)
+def test_a_penalty_reaches_a_result_that_its_own_gradient_uses(device, name):
+    if OWN_RESULT[name] is partly_hidden and device == "cuda":
+        pytest.skip("eigh waits for the GPU, so no graph holds it")
+
+    def step(model, x):
+        results = model(x)
+        results[0].register_hook(lambda grad: grad / 2)
+        results[0].retain_grad()
+        (slope,) = torch.autograd.grad(sum(r.sum() for r in results), x, create_graph=True)
+        penalty = slope.square().sum()
+        direct = torch.autograd.grad(penalty, results[0], retain_graph=True, allow_unused=True)
+        penalty.backward()
+        return direct, results[0].grad
+
+    compare(repeated(OWN_RESULT[name], step), device, "Layers", LAST_BITS)
+
+
+def test_that_holds_when_the_first_pass_frees_the_graph(device):
+    def step(model, x):
+        first, second = model(x)
+        (slope,) = torch.autograd.grad(first.sum() + second.sum(), x, None, False, True)
+        return torch.autograd.grad(slope.square().sum(), [first, second])
+
+    compare(repeated(OWN_RESULT["one of two alike"], step), device, "Layers", LAST_BITS)
+
+
+JOINS = [torch.add, torch.mul, lambda a, b: a, lambda a, b: a * b.detach()]
+ENDS = [torch.tanh, torch.sigmoid, torch.sin, torch.neg, lambda t: t.softmax(1)]
+
+
+def random_function(choices):
+    plan = [
+        (choices.randrange(n), choices.randrange(n), choices.choice(JOINS), choices.choice(ENDS))
+        for n in range(1, 8)
+    ]
+    layers = choices.choices(["a", "b", "c", None, None], k=len(plan))
+    shown = choices.sample(range(1, 8), choices.randint(2, 4))
+
+    def function(self, x):
+        values = [x]
+        for (left, right, join, end), layer in zip(plan, layers, strict=True):
+            joined = join(values[left], values[right])
+            values.append(end(getattr(self, layer)(joined) if layer else joined))
+        return [values[index] for index in shown]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs_run_the_same_hooks_in_random_passes(device, seed):
+    def step(model, x, choices):
+        results, seen = model(x), []
+        watched = [*results, x, *model.parameters()]
+
+        def hook(index):
+            def note(grad):
+                seen[-1].setdefault(index, []).append(grad)
+                return None if grad is None else grad * 0.75
+
+            return watched[index].register_hook(note)
+
+        handles = [hook(index) for index in range(len(watched))]
+        losses = [result.square().mean() for result in results]
+        for _ in range(3):
+            seen.append({})
+            loss, wanted = sum(choices.sample(losses, 2)), choices.sample(watched, 2)
+            grads = torch.autograd.grad(loss, wanted, None, True, True, allow_unused=True)
+            losses[-1] = loss + sum(grad.square().sum() for grad in grads if grad is not None)
+        seen.append({})
+        losses[-1].backward()
+        for handle in handles:
+            handle.remove()
+        return [sorted(calls.items()) for calls in seen]
+
+    def scenario(device):
+        model = Layers(random_function(random.Random(seed))).to(device)
+        # Each series of passes comes twice, so that it is recorded and then replayed.
+        series = (random.Random(seed + 100 * (n % 4)) for n in range(10))
+        return [step(model, batch(device).requires_grad_(), choices) for choices in series], model
+
+    compare(scenario, device, "Layers", LAST_BITS)
