@@ -89,6 +89,25 @@ def test_that_holds_when_the_first_pass_frees_the_graph(device):
     compare(repeated(OWN_RESULT["one of two alike"], step), device, "Layers", LAST_BITS)
 
 
+def masked(self, x):
+    mask = x.detach().sign()
+    return mask, self.a(x) * mask
+
+
+@pytest.mark.parametrize("function", [OWN_RESULT["feeds another"], masked])
+def test_an_operand_whose_data_is_rebound_after_it_was_returned(device, function):
+    def scenario(device):
+        model = Layers(function).to(device)
+        for step in range(STEPS):
+            early, late = model(batch(device))
+            if step % 3:
+                early.data = early.data.T.contiguous().T / 2
+            late.sum().backward()
+        return model
+
+    compare(scenario, device, "Layers")
+
+
 JOINS = [torch.add, torch.mul, lambda a, b: a, lambda a, b: a * b.detach()]
 ENDS = [torch.tanh, torch.sigmoid, torch.sin, torch.neg, lambda t: t.softmax(1)]
 

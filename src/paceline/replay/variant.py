@@ -73,7 +73,7 @@ class Variant:
         except Exception as error:
             raise internal(error) from None
         self.runner = Runner(linked.tape, len(linked.saved), self._owner)
-        self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs))
+        self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs), linked.read)
         self._visible = Visible(linked.tape, len(linked.outputs))
         self.is_ready = True
         return Ran(linked.outputs, Kept(linked.saved), False, False)

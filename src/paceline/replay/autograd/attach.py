@@ -39,19 +39,24 @@ class _Wiring:
     sources: list[int]
     results: list[int]
     tapped: list[list[int]]
+    read: dict[int, int]  # the call's results that it may have saved, to their indices
     start: Progress
 
 
 class Joint:
     """Attaches the calls of one template."""
 
-    def __init__(self, template: Template, inputs: int, outputs: int) -> None:
+    def __init__(
+        self, template: Template, inputs: int, outputs: int, read: dict[int, int] | None = None
+    ) -> None:
         self._inputs, self._outputs = inputs, outputs
         index: dict[Edge, int] = dict(template.leaves)
         index.update({edge: inputs + i for edge, i in template.outputs.items()})
         self._hidden: list[Any] = []  # tensors that only pass gradients between segments
         self._wirings = []
+        edges = {i: edge for edge, i in template.outputs.items()}
         for segment in template.segments:
+            below = {None, *segment.leaves}
             for root in segment.roots:
                 if root not in index:
                     index[root] = inputs + outputs + len(self._hidden)
@@ -65,6 +70,7 @@ class Joint:
                     [index[leaf] for leaf in segment.leaves],
                     [index[root] for root in segment.roots],
                     [[i] for i in loose] + ([inner] if inner else []),
+                    {i: at for i, at in (read or {}).items() if edges.get(i) in below},
                     Progress(segment),
                 )
             )
@@ -76,7 +82,11 @@ class Joint:
         with torch.enable_grad(), saving_no_data:
             for wiring in self._wirings:
                 given = [tensors[source] for source in wiring.sources]
-                claims = [Claim(call) for _ in wiring.results]
+                read = {
+                    index: (tensors[self._inputs + i], outputs[i].data)
+                    for i, index in wiring.read.items()
+                }
+                claims = [Claim(call, read) for _ in wiring.results]
                 refs = list(map(weakref.ref, claims))
                 stake = Stake(wiring.start, refs, nodes, call.news, len(call.orders))
                 only = claims[0] if len(claims) == 1 else None

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd.handles import Handle
@@ -22,8 +23,13 @@ from paceline.replay.autograd.saved import Call, News, Order, Piece
 @dataclass(eq=False)
 class Claim:
     call: Call | None  # or else only some pieces of it, by index
+    results: dict[int, tuple[Tensor, Tensor]]  # saved ones, as the script has them and as they were
     pieces: dict[int, Piece] = field(default_factory=dict)
     handle: Handle | None = None
+
+    def reduce_to(self, pieces: dict[int, Piece]) -> None:
+        self.call, self.pieces = None, pieces
+        self.results = {index: pair for index, pair in self.results.items() if index in pieces}
 
 
 @dataclass(eq=False)
@@ -44,6 +50,16 @@ class Stake:
         return (node for ref in self.siblings if (node := ref()) is not None)
 
     def call(self) -> Call:
+        """Autograd saves an operand itself, so a backward pass sees a result's `.data` rebound."""
+        rebound = {
+            index: now
+            for _, claim in self.live()
+            for index, (now, then) in claim.results.items()
+            if not now.is_set_to(then) and now.shape == then.shape
+        }
+        return self._left().replacing(rebound) if rebound else self._left()
+
+    def _left(self) -> Call:
         """All that is left of it: a pass also visits lower segments' nodes, with no gradients."""
         pieces: dict[int, Piece] = {}
         for stake in itertools.chain([self], (node.stake for node in self._nodes())):
@@ -61,7 +77,7 @@ class Stake:
         self.last_pass = compat.backward_pass_id()
         for root, claim in self.live():
             if self.progress.needs(root) == frozenset():
-                claim.call, claim.pieces = None, {}
+                claim.reduce_to({})
         others = (node for node in self._nodes() if node.stake.last_pass != self.last_pass)
         if not any(map(compat.will_execute, others)):
             _shrink([node.stake for node in self._nodes()])
@@ -87,4 +103,4 @@ def _shrink(stakes: list[Stake]) -> None:
             return
     for claim, indices in wants.items():
         source = claim.pieces if pieces is None else pieces
-        claim.call, claim.pieces = None, {index: source[index] for index in indices}
+        claim.reduce_to({index: source[index] for index in indices})

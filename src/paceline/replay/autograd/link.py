@@ -23,6 +23,7 @@ class Linked:
     template: Template
     outputs: list[Any]  # of the run that linked it
     saved: list[Tensor]
+    read: dict[int, int]  # the outputs that are saved as another operation's operand, to indices
 
 
 def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> Linked:
@@ -40,12 +41,14 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
             raise Refusal("builds an autograd graph that its operations alone do not give")
         if any(compat.version(tensor) != version for tensor, version in run.versions):
             raise Refusal("changes a tensor in place after autograd has saved it")
-    slots = (*tape.outputs, *run.indices)
+    kept = [slot for slot, _ in run.indices]
     plain = [item.data if isinstance(item, Tensor) else item for item in outputs]
     # Autograd saves an input itself, so a backward pass sees its `.data` rebound.
     real = dict(zip(tape.inputs, inputs, strict=True))
-    saved = [real.get(slot, t.data) for slot, t in zip(run.indices, run.saved, strict=True)]
-    return Linked(Tape(tape.inputs, tuple(run.ops), slots, tuple(run.values)), linked, plain, saved)
+    saved = [real.get(slot, t.data) for slot, t in zip(kept, run.saved, strict=True)]
+    read = {tape.outputs.index(slot): i for (slot, is_read), i in run.indices.items() if is_read}
+    whole = Tape(tape.inputs, tuple(run.ops), (*tape.outputs, *kept), tuple(run.values))
+    return Linked(whole, linked, plain, saved, read)
 
 
 class _Run:
@@ -53,7 +56,8 @@ class _Run:
         self.env = tape.environment(inputs)
         self.values = list(tape.values)
         self.ops: list[Op] = []
-        self.indices: dict[int, int] = {}  # of the saved slots
+        self.indices: dict[tuple[int, bool], int] = {}  # by slot, and if it is an output read again
+        self._outputs = set(tape.outputs)
         self.saved: list[Tensor] = []
         self.versions: list[tuple[Tensor, int]] = []
         self._packed: list[tuple[Tensor, list[Saved]]] = []
@@ -106,11 +110,12 @@ class _Run:
                 self._describe(slot)
         for tensor, box in self._packed:
             slot = self._slot_of(tensor, op)
-            if slot not in self.indices:
-                self.indices[slot] = len(self.saved)
+            key = slot, slot in self._outputs and slot in op.reads and slot not in op.writes
+            if key not in self.indices:
+                self.indices[key] = len(self.saved)
                 self.saved.append(tensor)
             self.versions.append((tensor, compat.version(tensor)))
-            box.append((0, self.indices[slot]))
+            box.append((0, self.indices[key]))
         self._packed.clear()
         self.ops.append(op)
 

@@ -1,14 +1,14 @@
 """The tensors that one replayed call keeps for its backward pass."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd.template import Saved
-from paceline.replay.backends.copies import Port
+from paceline.replay.backends.copies import Port, copy, like
 from paceline.replay.backends.runner import Kept, Loan
 from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Tape
@@ -54,8 +54,8 @@ class Piece(NamedTuple):
 class Order:
     """What one order of differentiation saved, by index."""
 
-    values: Sequence[Tensor] | dict[int, Tensor]
-    resident: Sequence[bool] | dict[int, bool] | None
+    values: list[Tensor] | dict[int, Tensor]
+    resident: list[bool] | dict[int, bool] | None
     loan: Loan | None
     _by_index: dict[int, int]
     _watched: list[Tensor]
@@ -129,6 +129,18 @@ class Call:
         if not all(order.is_untouched() for order in self.orders):
             for depth, index in (*used, *self.inherited):
                 self.orders[depth].check(index)
+
+    def replacing(self, tensors: dict[int, Tensor]) -> "Call":
+        """A first-order call with other contents for some tensors, in the recorded layout."""
+        (order,) = self.orders
+        values: Any = order.values.copy()
+        resident: Any = order.resident and order.resident.copy()
+        for index, tensor in tensors.items():
+            values[index] = like(values[index])
+            copy(values[index], tensor.data)
+            if resident:
+                resident[index] = False
+        return replace(self, orders=(replace(order, values=values, resident=resident),))
 
     def tensors(self, used: Sequence[Saved]) -> list[Tensor]:
         values = [order.values for order in self.orders]
