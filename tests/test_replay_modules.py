@@ -257,6 +257,17 @@ def test_host_reads_of_a_buffer_follow_its_contents(device):
     compare(scenario, device, "Net")
 
 
+def test_a_padding_mask_that_python_counts(device):
+    def padded(self, hidden, mask):
+        return hidden if mask.sum() == mask.numel() else hidden.cos() * mask[:, None]
+
+    def scenario(device):
+        masks = [torch.arange(5, device=device) < length for length in (5, 3, 5, 4)]
+        return train(Net(padded).to(device), device, None, lambda n: [masks[n % 4]], 2 * STEPS)
+
+    compare(scenario, device, "Net")
+
+
 def test_a_mask_argument_that_python_tests(device):
     def scenario(device):
         layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)

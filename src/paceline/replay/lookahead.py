@@ -117,7 +117,7 @@ def _is_large(value: Value) -> bool:
 
 
 def _only_tests(op: Op, tape: Tape) -> bool:
-    if op.func is compat.READ_SCALAR:
+    if op.func in (compat.READ_SCALAR, torch.ops.aten.sum.default):
         return tape.tensor(op.reads[0]).dtype is torch.bool
     return op.is_view or (not op.writes and ops.facts(op.func).name in _TESTS)
 
