@@ -7,6 +7,8 @@ import torch
 from replaying import STEPS, batch, compare, on_each_device
 from torch import nn
 
+from paceline.replay.autograd import backward
+
 pytestmark = on_each_device
 LAST_BITS = 1e-10
 
@@ -45,6 +47,25 @@ def test_a_pass_for_one_head_does_not_visit_the_other(device):
         return left.grad
 
     compare(repeated(two_heads, step), device, "Layers")
+
+
+def test_many_stored_weights_share_a_segment_unless_hooked(device, monkeypatch):
+    passes, run = [], backward.run
+    monkeypatch.setattr(backward, "run", lambda *args: passes.append(1) or run(*args))
+
+    def scenario(device):
+        layers = (nn.utils.spectral_norm(nn.Linear(4, 4)) for _ in range(20))
+        model = nn.Sequential(*layers).to(device)
+        model[3].weight_orig.register_hook(lambda grad: grad / 2)
+        for _ in range(STEPS):
+            passes.clear()
+            out = model(batch(device))
+            model[0].weight.square().sum().backward(retain_graph=True)
+            out.sum().backward()
+        return model
+
+    compare(scenario, device, "Sequential", LAST_BITS)
+    assert len(passes) == 4  # the weights twice, the hooked weight, and the layers
 
 
 def partly_hidden(self, x):

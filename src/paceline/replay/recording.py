@@ -33,6 +33,7 @@ class Recording:
     bumped: list[int]  # the inputs whose versions the call raised
     outline: list[Any] | None  # of the results' autograd graph, if there is one to rebuild
     spent: list[int]  # the outputs whose graphs a backward pass inside the call has freed
+    hooked: frozenset[int]  # the inputs that have gradient hooks
     overwritten: set[Hashable]  # places that it read as constants and then changed
 
     def bind(self, arguments: Arguments) -> list[Any] | Miss:
@@ -124,8 +125,9 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:
     tape = pruned(tape, (op for check in checks for op in check.ops))
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
+    hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
     guards = Guards(state, arguments, tape)
-    return Recording(tape, guards, checks, made, bumped, outline, spent, overwritten)
+    return Recording(tape, guards, checks, made, bumped, outline, spent, hooked, overwritten)
 
 
 def _overwritten(state: State) -> set[Hashable]:
@@ -181,3 +183,14 @@ def _gradients(
         return position
 
     return graph.outline(real, position_of), []
+
+
+def _hooked(state: State) -> frozenset[int]:
+    """With several results, a hooked parameter must be reachable from just the right ones."""
+    hooked = set()
+    for position, tensor in state.inputs.sources.known.items():
+        if tensor.requires_grad:
+            place = places.field(tensor, compat.TENSOR_HOOKS)
+            if state.read(place) is not None:
+                hooked.add(position)
+    return frozenset(hooked)

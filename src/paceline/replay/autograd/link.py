@@ -34,7 +34,8 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
         leaves = [graph.edge(x) if getattr(x, "requires_grad", False) else None for x in private]
         run = compat.with_python_warnings(lambda: _Run(tape, private))
         outputs = [run.env[slot] for slot in tape.outputs]
-        linked = Template(outputs, leaves, recording.guards.loose)
+        distinct = sorted({*recording.guards.loose, *recording.hooked})
+        linked = Template(outputs, leaves, distinct)
         built = recording.results.build(private, outputs, given)
         tensors = [built[index] for index in recording.results.tensors]
         if graph.outline(tensors, linked.leaves.get) != recording.outline:

@@ -7,7 +7,7 @@ gradient that PyTorch could compute for the real call can be computed for a repl
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from paceline.replay.autograd import graph
 from paceline.replay.compat import Edge, Node
 
 Saved = tuple[int, int]  # the order of differentiation that saved it, and its index there
+_MOST_EXTRA_SEGMENTS = 8
 _local = threading.local()
 
 
@@ -100,8 +101,8 @@ def _stopped_at(edges: dict[Node, set[int]]) -> Iterator[None]:
 
 
 class Template:
-    """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them are
-    not parameters."""
+    """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them a
+    backward pass must reach only from the outputs that depend on them, whatever that costs."""
 
     def __init__(
         self, outputs: Sequence[Any], leaves: Sequence[Edge | None], distinct: Sequence[int]
@@ -122,33 +123,47 @@ class Template:
 def _segments(template: Template) -> list[Segment]:
     """Cut the graph so that the script's graph has the same paths between visible tensors.
 
-    Outputs are of one kind if they lead to the same inputs and other outputs. A segment is all the
-    nodes that the same kinds lead to. So a pass runs the hooks, and frees the nodes, that plain
-    Python's would. Sets are integers here, since there may be thousands of each.
+    A pass then runs the hooks, and frees the nodes, that plain Python's would. Each segment costs
+    a launch, so where telling parameters apart would take many more (one for each layer with
+    spectral norm, say) they are not told apart.
     """
     order = graph.nodes(template.outputs, template.leaves)
+    if any(isinstance(node, compat.PythonNode) for node in order):
+        raise RuntimeError("a higher-order gradient leaves the replayed region")
     below = {node: graph.successors(node) for node in order}
-    visible = {at: 1 << bit for bit, at in enumerate((*template.leaves, *template.outputs))}
-    reaches: dict[Node, int] = dict.fromkeys(order, 0)
-    for node in reversed(order):
-        if isinstance(node, compat.PythonNode):
-            raise RuntimeError("a higher-order gradient leaves the replayed region")
-        for at in below[node]:
-            reaches[node] |= visible.get(at, 0) | (0 if at in template.leaves else reaches[at[0]])
-    kinds: dict[int, int] = {}
-    above: dict[Node, int] = dict.fromkeys(order, 0)
-    for node, _ in template.outputs:
-        above[node] = kinds.setdefault(reaches[node], 1 << len(kinds))
-    for node in order:
-        for at in below[node]:
-            if at not in template.leaves:
-                above[at[0]] |= above[node]
-
+    above = _kinds_above(template, below, template.leaves)
+    if (count := len(set(above.values()))) > _MOST_EXTRA_SEGMENTS:
+        coarse = _kinds_above(template, below, template.distinct)
+        if count - len(set(coarse.values())) > _MOST_EXTRA_SEGMENTS:
+            above = coarse
     # These sets only grow on the way down, so this order puts lower segments first.
     keys = sorted(dict.fromkeys(above.values()), key=int.bit_count, reverse=True)
     segments = {key: Segment() for key in keys}
     _connect(template, order, below, {node: segments[above[node]] for node in order})
     return list(segments.values())
+
+
+def _kinds_above(
+    template: Template, below: dict[Node, list[Edge]], inputs: Iterable[Edge]
+) -> dict[Node, int]:
+    """The kinds of output that lead to each node, as a set of bits.
+
+    Outputs are of one kind if they lead to the same `inputs` and other outputs.
+    """
+    bits = {at: 1 << bit for bit, at in enumerate((*inputs, *template.outputs))}
+    reaches = dict.fromkeys(below, 0)
+    for node in reversed(below):
+        for at in below[node]:
+            reaches[node] |= bits.get(at, 0) | (0 if at in template.leaves else reaches[at[0]])
+    kinds: dict[int, int] = {}
+    above = dict.fromkeys(below, 0)
+    for node, _ in template.outputs:
+        above[node] = kinds.setdefault(reaches[node], 1 << len(kinds))
+    for node, edges in below.items():
+        for at in edges:
+            if at not in template.leaves:
+                above[at[0]] |= above[node]
+    return above
 
 
 def _connect(
