@@ -113,6 +113,16 @@ class Tape:
         return tuple(i for i, value in enumerate(values) if value and value.storage in storages)
 
     @cached_property
+    def generators(self) -> tuple[torch.Generator, ...]:
+        """Those that it may draw from."""
+        random = [op for op in self.ops if op.is_random]
+        found = [a for op in random for a in op.arguments() if isinstance(a, torch.Generator)]
+        if random:
+            found.append(torch.default_generator)
+            found += [torch.cuda.default_generators[self.gpu.index]] if self.gpu else []
+        return tuple(found)
+
+    @cached_property
     def gpu(self) -> torch.device | None:
         return next((v.device for v in self.values if v and v.device.type == "cuda"), None)
 

@@ -15,6 +15,7 @@ from paceline.replay.garbage import no_collection
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Op, Ref, Tape, Value
+from paceline.replay.undo import Undo
 
 
 @dataclass(frozen=True)
@@ -146,19 +147,9 @@ def _unpack(box: list[Saved]) -> Tensor:
 
 @contextlib.contextmanager
 def _undone_on_failure(tape: Tape, inputs: Sequence[Any]) -> Iterator[None]:
-    written = [inputs[position].data for position in tape.written]
-    copies = [tensor.clone() for tensor in written]
-    random = [op for op in tape.ops if op.is_random]
-    generators = [a for op in random for a in op.arguments() if isinstance(a, torch.Generator)]
-    if random:
-        generators.append(torch.default_generator)
-        generators += [torch.cuda.default_generators[tape.gpu.index]] if tape.gpu else []
-    states = [generator.get_state() for generator in generators]
+    undo = Undo(tape, inputs)
     try:
         yield
     except Exception:
-        for tensor, copy in zip(written, copies, strict=True):
-            tensor.copy_(copy)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        undo.apply()
         raise

@@ -8,17 +8,20 @@ import torch
 from paceline.replay import compat
 from paceline.replay.refusal import Refusal, first_line
 from paceline.replay.tape import Tape
+from paceline.replay.undo import Undo, risky_part
 
 
 class Untouched(Refusal):
-    """An operation failed before the tape changed anything, so the call can run as written."""
+    """An operation failed and the tape has left nothing changed, so the call can run as written."""
 
 
 def run(tape: Tape, inputs: Sequence[Any]) -> list[Any]:
     """The tape's outputs. Call it below autograd, and `as_recorded`."""
     env = tape.environment(inputs)
+    risky = risky_part(tape)
+    undo = Undo(risky, inputs)
     grad = None
-    for op, dead in zip(tape.ops, tape.dead_after, strict=True):
+    for index, (op, dead) in enumerate(zip(tape.ops, tape.dead_after, strict=True)):
         if op.grad is not grad:
             grad = op.grad
             compat.set_grad_enabled(grad)
@@ -27,9 +30,10 @@ def run(tape: Tape, inputs: Sequence[Any]) -> list[Any]:
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):  # which has freed the idle pools
                 op.run(env)
-            elif _has_effects_up_to(tape, op):
+            elif index >= len(risky.ops) and _has_effects_up_to(tape, op):
                 raise
             else:
+                undo.apply()
                 raise Untouched(f"had an operation fail ({first_line(error)})") from error
         for slot in dead:
             env[slot] = None
