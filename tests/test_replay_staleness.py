@@ -468,6 +468,79 @@ def test_arguments_that_become_one_tensor():
     compare(scenario, "cpu", "Mix")
 
 
+CONTAINERS = {
+    "list": lambda item: [item],
+    "tuple": lambda item: (item,),
+    "dict": lambda item: {0: item},
+    "namespace": lambda item: types.SimpleNamespace(item=item),
+}
+
+
+@pytest.mark.parametrize("usually", [False, True])
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_arguments_that_become_one_container(kind, usually):
+    def scenario(device):
+        def args(step):
+            first = CONTAINERS[kind](item := batch(device))
+            return first, first if (step in (9, 16)) != usually else CONTAINERS[kind](item)
+
+        model = Net(lambda self, hidden, a, b: hidden * (1 + (a is b)))
+        return train(model, device, args=args, steps=24)
+
+    compare(scenario, "cpu", "Net")
+
+
+@pytest.mark.parametrize("usually", [False, True])
+@pytest.mark.parametrize("use", ["written", "compared"])
+def test_an_argument_that_becomes_a_container_of_the_model(use, usually):
+    def remember(self, hidden, memory):
+        if use == "compared":
+            return hidden * (1 + (memory is self.state))
+        self.state["last"] = hidden.detach()
+        return hidden + memory["last"]
+
+    def scenario(device):
+        def args(step):
+            return [model.state if (step in (9, 10, 16)) != usually else dict(model.state)]
+
+        model = Net(remember)
+        model.state = {"last": torch.zeros(5, 6)}
+        return train(model, device, args=args, steps=30)
+
+    compare(scenario, "cpu", () if usually and use == "written" else "Net")
+
+
+def test_the_id_of_an_argument_as_a_key():
+    def scenario(device):
+        lists, model = ([], []), Net(lambda self, h, item: h * self.scales[id(item)])
+        model.scales = {id(lists[0]): 2, id(lists[1]): 3}
+        return train(model, device, args=lambda step: [lists[step > 9]])
+
+    compare(scenario, "cpu")
+
+
+FALLIBLE = {
+    "index": lambda hidden, pick: hidden[:, pick],
+    "draw": lambda hidden, pick: torch.multinomial(6.0 - pick, 1),
+    "range": lambda hidden, pick: nn.functional.binary_cross_entropy(pick / 5, pick / 9),
+}
+
+
+@pytest.mark.parametrize("name", FALLIBLE)
+def test_an_error_that_forward_handles_after_state_has_changed(name):
+    def guarded(self, hidden, pick):
+        hidden = torch.dropout(hidden, 0.5, True)
+        try:
+            return hidden * FALLIBLE[name](hidden, pick).sum()
+        except (IndexError, RuntimeError):
+            return hidden
+
+    def args(step):
+        return [torch.tensor([8 if step == 11 else 1], dtype=int if name == "index" else float)]
+
+    compare(lambda device: train(Net(guarded), device, args=args), "cpu", "Net")
+
+
 def test_an_equal_float_elsewhere_is_not_mistaken_for_a_changing_one():
     def scenario(device):
         model = Net(lambda self, h, a: torch.add(h * 0.5, a, alpha=0.25) * self.other)

@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.replay import compat, kinds, places
 from paceline.replay.reads import Reads
 from paceline.replay.refusal import Refusal, Where
-from paceline.replay.signature import Arguments, argument_token, misalignment
+from paceline.replay.signature import Arguments, argument_token, is_data, misalignment
 from paceline.replay.tape import Tape
 from paceline.replay.trace.inputs import address_token
 from paceline.replay.trace.state import State
@@ -43,6 +43,9 @@ class Guards:
         self._sources = sources = state.inputs.sources
         self._reads = Reads(reads)
         self._objects = list(arguments.objects)  # alive, so that their ids stay theirs
+        found = state.external.values() if arguments.containers else ()
+        self._outside = {id(item) for item in found if type(item) is not tuple and is_data(item)}
+        self._shared = self._also_outside(arguments)
         self._floats = {i: x for i, x in enumerate(arguments.floats) if i not in sources.floats}
         self._template = [sources.known.get(position) for position in range(len(items))]
         self._fetch = places.Batch([fetched.place for fetched in sources.fetched])
@@ -83,7 +86,14 @@ class Guards:
             return miss
         return miss if miss.other or miss.changing else inputs
 
+    def _also_outside(self, arguments: Arguments) -> dict[int, int]:
+        """The containers among the arguments that the call also reaches in another way."""
+        identities = enumerate(map(id, arguments.containers))
+        return {index: identity for index, identity in identities if identity in self._outside}
+
     def _bind(self, arguments: Arguments, miss: Miss) -> list[Any]:
+        if self._outside and self._also_outside(arguments) != self._shared:
+            miss.note("which containers are one and the same")
         for index, number in self._floats.items():
             if not kinds.same(number, arguments.floats[index]):
                 miss.changing.add(argument_token(index))

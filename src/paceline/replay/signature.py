@@ -23,8 +23,8 @@ class Arguments:
 
     key: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # each distinct one, once
+    containers: list[Any] = field(default_factory=list)  # likewise
     floats: list[float] = field(default_factory=list)
-    containers: list[Any] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)  # anything else, known by identity
     _positions: dict[int, int] = field(default_factory=dict)
 
@@ -38,10 +38,13 @@ class Arguments:
             self.key.append(type(item))
         elif kinds.is_atom(item):
             self.key.append((type(item), item))
-        elif _is_data(item) and (taken := containers.take_apart(item)) is not None:
+        elif id(item) in self._positions:
+            self.key.append(("again", self._positions[id(item)]))
+        elif is_data(item) and (taken := containers.take_apart(item)) is not None:
             layout, parts = taken
             if not isinstance(layout.keys, int) and not all(map(kinds.is_atom, layout.keys)):
                 raise Refusal("takes a dictionary whose keys are not strings or numbers")
+            self._positions[id(item)] = len(self.containers)
             self.containers.append(item)
             self.key.append(layout)
             for part in parts:
@@ -81,7 +84,7 @@ def misalignment(tensor: Tensor) -> int:
     return tensor.data_ptr() % _VECTOR_BYTES if tensor.is_cuda else 0
 
 
-def _is_data(item: Any) -> bool:
+def is_data(item: Any) -> bool:
     cls = type(item)
     plain = (tuple, list, dict, types.SimpleNamespace, collections.UserDict)
     return issubclass(cls, plain) or (hasattr(cls, "__dataclass_fields__") and not callable(item))

@@ -209,9 +209,10 @@ def _globals(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 
 def _id(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     # The frameworks use identities only as keys within a call; user code might keep one.
-    is_passing = kinds.is_tensor(args[0]) and not at.state.is_external(args[0])
+    (obj,), state = args, at.state
+    is_passing = (kinds.is_tensor(obj) or id(obj) in state.arguments) and not state.is_external(obj)
     if is_passing and is_users(at.frame.f_code.co_filename):
-        raise Refusal("takes the id() of a passing tensor")
+        raise Refusal(f"takes the id() of a passing {type(obj).__name__}")
 
 
 def _iter(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
