@@ -49,7 +49,6 @@ class Guards:
         self._floats = {i: x for i, x in enumerate(arguments.floats) if i not in sources.floats}
         self._template = [sources.known.get(position) for position in range(len(items))]
         self._fetch = places.Batch([fetched.place for fetched in sources.fetched])
-        self._classes = [fetched.cls for fetched in sources.fetched]
 
         self._known = list(sources.known.values())
         self._known_ids = frozenset(map(id, self._known))

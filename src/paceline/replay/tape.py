@@ -10,6 +10,8 @@ import torch
 
 from paceline.replay import compat
 
+_CHECKS_FLOATS = ("binary_cross_entropy", "_assert_async", "histc")
+
 
 @dataclass(slots=True, unsafe_hash=True)
 class Ref:
@@ -121,6 +123,22 @@ class Tape:
             found.append(torch.default_generator)
             found += [torch.cuda.default_generators[self.gpu.index]] if self.gpu else []
         return tuple(found)
+
+    @cached_property
+    def risky_part(self) -> "Tape":
+        """Up to the last operation that may reject its data, such as an index out of range.
+
+        On a GPU that is none of it: such an error ends the process's use of the device.
+        """
+        ops = self.ops if self.gpu is None else ()
+        end = max((i + 1 for i, op in enumerate(ops) if self._may_reject(op)), default=0)
+        return replace(self, ops=ops[:end])
+
+    def _may_reject(self, op: Op) -> bool:
+        if op.is_random or getattr(op.func, "__name__", "").startswith(_CHECKS_FLOATS):
+            return True
+        values = (self.values[slot] for slot in op.reads)
+        return any(value and value.dtype in (torch.int64, torch.int32) for value in values)
 
     @cached_property
     def gpu(self) -> torch.device | None:

@@ -8,7 +8,7 @@ import torch
 from paceline.replay import compat
 from paceline.replay.refusal import Refusal, first_line
 from paceline.replay.tape import Tape
-from paceline.replay.undo import Undo, risky_part
+from paceline.replay.undo import Undo
 
 
 class Untouched(Refusal):
@@ -18,7 +18,7 @@ class Untouched(Refusal):
 def run(tape: Tape, inputs: Sequence[Any]) -> list[Any]:
     """The tape's outputs. Call it below autograd, and `as_recorded`."""
     env = tape.environment(inputs)
-    risky = risky_part(tape)
+    risky = tape.risky_part
     undo = Undo(risky, inputs)
     grad = None
     for index, (op, dead) in enumerate(zip(tape.ops, tape.dead_after, strict=True)):
