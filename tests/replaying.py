@@ -130,6 +130,16 @@ def batch(device, size=5):
     return torch.randn(size, 4).to(device)
 
 
+def repeated(step, make=Net):
+    """A scenario that calls `step(model, x)` again and again, and keeps what it returns."""
+
+    def scenario(device):
+        model = make().to(device)
+        return [step(model, batch(device)) for _ in range(STEPS)], model
+
+    return scenario
+
+
 def train(model, device, before=None, args=None, steps=STEPS, optimizer=None):
     """`before(step)` runs ahead of each step, and `args(step)` gives further arguments."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from replaying import STEPS, batch, compare, enabled, entry, on_each_device
+from replaying import STEPS, batch, compare, enabled, entry, on_each_device, repeated
 from torch import nn
 
 from paceline.replay import compat
@@ -74,12 +74,8 @@ def outcome(action):
         return str(error)[:50]
 
 
-def repeated(step, *omitted):
-    def scenario(device):
-        model = Outputs(*omitted).to(device)
-        return [step(model, model(batch(device))) for _ in range(STEPS)], model
-
-    return scenario
+def on_outputs(step, *omitted):
+    return repeated(lambda model, x: step(model, model(x)), lambda: Outputs(*omitted))
 
 
 @on_each_device
@@ -89,7 +85,7 @@ def test_an_unused_head_still_has_gradients_after_the_trunk_is_freed(device, hea
         out["left"].square().sum().backward()
         return torch.autograd.grad(out[head].sum(), list(getattr(model, head).parameters()))
 
-    compare(repeated(step, "apart", {"right": "top", "top": "right"}[head]), device, "Outputs")
+    compare(on_outputs(step, "apart", {"right": "top", "top": "right"}[head]), device, "Outputs")
 
 
 class PartlyInPlace(nn.Linear):
@@ -119,7 +115,7 @@ def test_a_pass_that_stops_at_one_head_spares_the_trunk(device, leases):
         out["right"].sum().backward(inputs=list(model.right.parameters()))
         out["left"].square().sum().backward()
 
-    compare(repeated(step, "apart", "top"), device, "Outputs")
+    compare(on_outputs(step, "apart", "top"), device, "Outputs")
 
 
 @on_each_device
@@ -132,7 +128,7 @@ def test_what_was_freed_or_changed_raises(device, leases):
         model.zero_grad()
         return freed, outcome(lambda: torch.autograd.grad(out["top"].sum(), model.top[0].bias))
 
-    errors, _ = compare(repeated(step), device, "Outputs")
+    errors, _ = compare(on_outputs(step), device, "Outputs")
     assert "second time" in errors[-1][0] and "variables needed" in errors[-1][1]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from replaying import STEPS, Net, batch, compare, entry, on_each_device, train
+from replaying import STEPS, Net, batch, compare, entry, on_each_device, repeated, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -11,16 +11,6 @@ from paceline.replay.backends.runner import Runner
 
 pytestmark = on_each_device
 LAST_BITS = 1e-12  # a shared tensor's gradients may be added in another order
-
-
-def repeated(step, make=Net):
-    """A scenario that calls `step(model, x)` again and again, and keeps what it returns."""
-
-    def scenario(device):
-        model = make().to(device)
-        return [step(model, batch(device)) for _ in range(STEPS)], model
-
-    return scenario
 
 
 class Deep(nn.Sequential):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from replaying import STEPS, batch, compare, on_each_device
+from replaying import STEPS, batch, compare, on_each_device, repeated
 from torch import nn
 
 from paceline.replay.autograd import backward
@@ -23,12 +23,8 @@ class Layers(nn.Module):
         return self.function(self, x)
 
 
-def repeated(function, step):
-    def scenario(device):
-        model = Layers(function).to(device)
-        return [step(model, batch(device).requires_grad_()) for _ in range(STEPS)], model
-
-    return scenario
+def with_input_gradient(function, step):
+    return repeated(lambda model, x: step(model, x.requires_grad_()), lambda: Layers(function))
 
 
 def two_heads(self, x):
@@ -46,7 +42,7 @@ def test_a_pass_for_one_head_does_not_visit_the_other(device):
         beyond.sum().backward()
         return left.grad
 
-    compare(repeated(two_heads, step), device, "Layers")
+    compare(with_input_gradient(two_heads, step), device, "Layers")
 
 
 def test_many_stored_weights_share_a_segment_unless_hooked(device, monkeypatch):
@@ -98,7 +94,7 @@ def test_a_penalty_reaches_a_result_that_its_own_gradient_uses(device, name):
         penalty.backward()
         return direct, results[0].grad
 
-    compare(repeated(OWN_RESULT[name], step), device, "Layers", LAST_BITS)
+    compare(with_input_gradient(OWN_RESULT[name], step), device, "Layers", LAST_BITS)
 
 
 def test_that_holds_when_the_first_pass_frees_the_graph(device):
@@ -107,7 +103,7 @@ def test_that_holds_when_the_first_pass_frees_the_graph(device):
         (slope,) = torch.autograd.grad(first.sum() + second.sum(), x, None, False, True)
         return torch.autograd.grad(slope.square().sum(), [first, second])
 
-    compare(repeated(OWN_RESULT["one of two alike"], step), device, "Layers", LAST_BITS)
+    compare(with_input_gradient(OWN_RESULT["one of two alike"], step), device, "Layers", LAST_BITS)
 
 
 def masked(self, x):
