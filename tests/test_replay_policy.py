@@ -65,6 +65,32 @@ def test_a_slower_replay_is_dropped_with_its_times(clock):
     assert "5.00 ms against 4.00 ms" in entry("Net").reason
 
 
+@pytest.mark.parametrize("slow_steps", [5, 40])
+def test_a_replay_that_won_only_in_a_slow_spell_is_dropped(clock, slow_steps):
+    def scenario(device):
+        def change(step):
+            clock.plain, clock.replay = 0.008 if step < slow_steps else 0.004, 0.005
+            clock.now += 0.1
+
+        return train(Net(), device, change, steps=120)
+
+    compare(scenario, "cpu", mode="auto")
+    assert entry("Net").replayed < 2 * slow_steps
+    assert "5.00 ms against 4.00 ms" in entry("Net").reason
+    assert entry("Net").plain_ms is None
+
+
+def test_a_close_win_outlasts_a_slow_spell_and_is_seldom_timed_again(clock):
+    def scenario(device):
+        def change(step):
+            clock.plain, clock.replay = (0.006, 0.004) if step < 9 else (0.005, 0.007)
+
+        return train(Net(), device, change, steps=300)
+
+    compare(scenario, "cpu", "Net", mode="auto", share=0.95)
+    assert (entry("Net").plain_ms, entry("Net").replay_ms) == pytest.approx((5, 4))
+
+
 @pytest.mark.parametrize("mode, most", [("auto", 0), ("always", tracks._MOST_VARIANTS)])
 def test_ever_changing_shapes_keep_the_cache_bounded(mode, most):
     with enabled(mode), torch.no_grad():

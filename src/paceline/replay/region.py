@@ -107,7 +107,7 @@ class Region:
             if track.calls == 1:
                 objection = track.refusal or (TOO_VARIED if self._tracks.are_many() else None)
         else:
-            upset = self._footprint.eviction_seconds(call.arguments)
+            upset = self._footprint.eviction_seconds(call.arguments) if track.refusal else 0.0
             if (objection := self._tracks.objection(track, miss, upset)) is None:
                 return self._record(call)
         if objection is not None:
@@ -156,8 +156,12 @@ class Region:
         if call.track.variants[0] is not variant:
             call.track.variants.sort(key=lambda other: other is not variant)
         if variant.contest is not None and (verdict := variant.contest.verdict()) is not None:
+            upset = self._footprint.eviction_seconds(call.arguments)
+            variant.rematch = variant.contest.rematch(verdict, variant.hits, upset)
             variant.contest = sample = None
             self._accept(verdict, variant)
+        if variant.rematch is not None and variant.rematch.is_due(variant.hits):
+            variant.contest, variant.rematch = variant.rematch.contest, None
         if variant.faults:
             self._drop(call.track, variant, variant.faults[0], is_final=True)
         elif variant.contest is not None and variant.contest.needs_plain():
@@ -213,6 +217,9 @@ class Region:
 
     def _accept(self, verdict: Verdict, variant: Variant) -> None:
         entry = self.entry
+        if entry.plain_ms == variant.plain_ms:  # this variant's last figures are out of date
+            entry.plain_ms = entry.replay_ms = None
+        variant.plain_ms = verdict.plain_ms
         if verdict.refusal is not None:
             variant.faults.append(verdict.refusal)
             return

@@ -1,10 +1,11 @@
 """Time a few calls as written and a few replayed, forward and backward, and pick the winner.
 
 Each timed part starts and ends with an idle GPU, so that no other work counts towards it.
+A busy host can slow all of one side's calls, so a close win is timed again from time to time.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ _PATIENCE = 12  # replayed calls to wait for backward passes to time
 # A replay has costs outside its samples, such as autograd's for each of its inputs.
 _GPU_MARGIN, _CPU_MARGIN = 1.02, 1.10
 _HOST_SHARE = 0.5  # a call whose Python takes less of its time than this is waiting for the GPU
+_BEYOND_NOISE = 2.0  # a win by this factor stands for good
+_REMATCH_GROWTH, _REMATCH_SHARE = 4, 0.01  # in calls, and of the time since the last verdict
 
 
 @dataclass
@@ -95,6 +98,7 @@ class Verdict:
 @dataclass
 class Contest:
     device: torch.device | None
+    earlier: "Contest | None" = None  # that a rematch repeats; its times still count
     plain: list[Sample] = field(default_factory=list)
     replayed: list[Sample] = field(default_factory=list)
 
@@ -112,15 +116,17 @@ class Contest:
         """Each side's best time counts, since noise only ever adds."""
         if self.needs_plain():
             return None
-        plain, plain_backward = _best(self.plain)
+        rounds = list(self._rounds())
+        plain, plain_backward = _best([sample for each in rounds for sample in each.plain])
         if plain is None:
             self.plain.clear()
             return None
-        host = min(sample.host for sample in self.plain if sample.forward is not None)
-        if self.device is not None and host < _HOST_SHARE * plain:
-            return Verdict(0, 0, Refusal("already keeps the GPU busy (measured)"))
+        if self.device is not None and self.earlier is None:
+            host = min(sample.host for sample in self.plain if sample.forward is not None)
+            if host < _HOST_SHARE * plain:
+                return Verdict(0, 0, Refusal("already keeps the GPU busy (measured)"))
         timed = [sample for sample in self.replayed if sample.forward is not None]
-        replay, replay_backward = _best(timed)
+        replay, replay_backward = _best([sample for each in rounds for sample in each.replayed])
         if replay is None or not _is_enough(timed):
             return None
         if plain_backward is not None and replay_backward is not None:
@@ -131,6 +137,33 @@ class Contest:
         times = f"{1000 * replay:.2f} ms against {1000 * plain:.2f} ms as written"
         slower = Refusal(f"is not clearly faster replayed (measured: {times})")
         return Verdict(1000 * plain, 1000 * replay, None if replay * margin < plain else slower)
+
+    def rematch(self, verdict: Verdict, hits: int, upset: float) -> "Rematch | None":
+        """`upset` is the seconds that making room for calls as written would cost."""
+        if verdict.plain_ms >= _BEYOND_NOISE * verdict.replay_ms:
+            return None
+        again = Contest(self.device, self)
+        if self.device is None and self.earlier is None:
+            # Both sides are bound by the host here. With calls as written before and after the
+            # replays, one slow spell cannot take in the former and spare the latter.
+            return Rematch(again, hits, time.perf_counter())
+        cost = upset + len(self.plain) * verdict.plain_ms / 1000
+        return Rematch(again, _REMATCH_GROWTH * hits, time.perf_counter() + cost / _REMATCH_SHARE)
+
+    def _rounds(self) -> Iterator["Contest"]:
+        yield self
+        if self.earlier is not None:
+            yield from self.earlier._rounds()
+
+
+@dataclass(frozen=True)
+class Rematch:
+    contest: Contest
+    least_hits: int
+    not_before: float
+
+    def is_due(self, hits: int) -> bool:
+        return hits >= self.least_hits and time.perf_counter() >= self.not_before
 
 
 def _is_enough(samples: list[Sample]) -> bool:

@@ -12,7 +12,7 @@ from paceline.replay.backends.runner import Kept, Ran, Runner
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import internal
 from paceline.replay.signature import Arguments
-from paceline.replay.timing import Contest, Sample
+from paceline.replay.timing import Contest, Rematch, Sample
 
 
 class Variant:
@@ -28,6 +28,8 @@ class Variant:
         self.changing = changing  # what it was told to take as inputs
         self.saving = 0.0  # seconds a call, measured
         self.contest = Contest(recording.tape.gpu) if is_timed else None
+        self.rematch: Rematch | None = None
+        self.plain_ms: float | None = None  # as last measured
         self.hits = 0  # calls whose guards held
         self.last_used = 0
         self._news = News()
