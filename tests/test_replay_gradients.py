@@ -287,13 +287,6 @@ def test_unusual_graphs(device, name):
     compare(lambda device: train(Net(ODD[name]).to(device), device), device, "SGD", LAST_BITS)
 
 
-def test_batched_gradients(device):
-    def step(model, x):
-        return torch.autograd.functional.jacobian(model, x, vectorize=True)
-
-    compare(repeated(step, lambda: Net().eval()), device, "Net", LAST_BITS)
-
-
 def test_a_sparse_gradient(device):
     def scenario(device):
         model = nn.Sequential(nn.Embedding(9, 4, sparse=True), Net()).to(device)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
@@ -217,7 +218,7 @@ def interference() -> str | None:
         return "a torch dispatch or function mode"
     if _C._get_tracing_state() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "a tracer"
-    if _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transforming():
         return "torch.func or forward-mode differentiation"
     if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return "saved-tensor hooks (activation checkpointing or offloading)"
@@ -294,6 +295,11 @@ after_backward_pass: Any = torch.autograd.Variable._execution_engine.queue_callb
 backward_pass_id = _C._current_graph_task_id  # -1 outside a backward pass
 
 
+def bare_apply(function: Any) -> Any:
+    """A custom function's `apply`, without the Python that looks for `torch.func`'s tensors."""
+    return super(torch.autograd.Function, function).apply
+
+
 def sequence_nr(node: Node) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
@@ -346,11 +352,56 @@ def gradients(
         )
 
 
+# vmap
+
+_functorch = _C._functorch
+_MOST_LEVELS = 64
+Batches = list[tuple[Callable[..., Tensor], int, int]]  # how to add each, its dimension, its level
+outside_transforms = pyfunctorch.temporarily_clear_interpreter_stack
+is_transformed = _functorch.is_functorch_wrapped_tensor
+
+
+def is_transforming() -> bool:
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return bool(_C._are_functorch_transforms_active()) or is_forward_mode
+
+
+is_batched = _functorch.is_legacy_batchedtensor  # by `is_grads_batched`, which has its own vmap
+
+
+def unbatched(tensor: Tensor) -> tuple[Tensor, Batches]:
+    """The plain tensor inside a batched one."""
+    batches: Batches = []
+    while _functorch.is_batchedtensor(tensor):
+        dim, level = _functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor)
+        batches.append((_functorch._add_batch_dim, dim, level))
+        tensor = _functorch.get_unwrapped(tensor)
+    for level in reversed(range(_MOST_LEVELS)) if is_batched(tensor) else ():
+        inner = torch._remove_batch_dim(tensor, level, 0, 0)  # empty if it lacks that level
+        if inner.shape[0]:
+            batches.append((torch._add_batch_dim, 0, level))
+            tensor = inner
+    return tensor, batches
+
+
+def batched(tensor: Tensor, batches: Batches) -> Tensor:
+    for add, dim, level in reversed(batches):
+        tensor = add(tensor, dim, level)
+    return tensor
+
+
 # CUDA
+
+_NOTHING = contextlib.nullcontext()
 
 
 def current_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
+
+
+def on_device(device: int) -> Any:
+    """`torch.cuda.device`, which is slow even when it has nothing to do."""
+    return _NOTHING if _C._cuda_getDevice() == device else torch.cuda.device(device)
 
 
 def unowned(tensor: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, signature
-from paceline.replay.autograd import graph, template
+from paceline.replay.autograd import batching, graph, template
+from paceline.replay.autograd.batching import Differentiate, Grads
 from paceline.replay.autograd.saved import Call, Order, Visible
 from paceline.replay.autograd.template import Saved, Segment, Template
 from paceline.replay.backends.runner import Kept, Runner
@@ -26,7 +27,6 @@ from paceline.replay.tape import Tape, pruned
 if TYPE_CHECKING:
     from paceline.replay.autograd.attach import Joint
 
-Grads = Sequence[Tensor | None]
 Ends = dict[compat.Edge, Tensor]  # a segment's leaves and then some roots, in the script's graph
 MakeJoint = Callable[[Template, int, int], "Joint"]
 _MOST_TAPES = 16
@@ -50,17 +50,36 @@ def run(
     make_joint: MakeJoint,
 ) -> list[Tensor | None]:
     """The gradient of each of the segment's leaves. Only `create_graph` needs `ends`."""
+
+    def run_on(grads: Grads, batched: Differentiate | None) -> list[Tensor | None]:
+        return _run(segment, call, grads, wanted, ends, make_joint, batched)
+
+    if torch.is_grad_enabled() and batching.is_needed(grads):
+        return batching.on_plain_tensors(grads, segment.gradients, run_on)
+    return run_on(grads, None)
+
+
+def _run(
+    segment: Segment,
+    call: Call,
+    grads: Grads,
+    wanted: tuple[bool, ...],
+    ends: Ends,
+    make_joint: MakeJoint,
+    batched: Differentiate | None,
+) -> list[Tensor | None]:
     given = [grad for grad in grads if grad is not None]
     roots = tuple(ends)[len(segment.leaves) :]
     key = None
-    if compat.interference() is None and all(map(compat.is_ordinary, given)):
+    if not batched and compat.interference() is None and all(map(compat.is_ordinary, given)):
         forms = tuple(None if grad is None else signature.form(grad) for grad in grads)
         key = (forms, wanted, roots, compat.settings())
     known: _Pass | None = segment.tapes.get(key)
     if known is None or known.runner is None:
         record = key is not None and known is None and len(segment.tapes) < _MOST_TAPES
         begun = call.sample.start() if call.sample else time.perf_counter()
-        known, outputs, kept = _derive(segment, call, grads, wanted, roots, record, make_joint)
+        options = (wanted, roots, record, make_joint, batched or segment.gradients)
+        known, outputs, kept = _derive(segment, call, grads, *options)
         if record:
             segment.tapes[key] = known
             call.news.setup += time.perf_counter() - begun
@@ -101,6 +120,7 @@ def _derive(
     roots: Sequence[compat.Edge],
     record: bool,
     make_joint: MakeJoint,
+    differentiate: Differentiate,
 ) -> tuple[_Pass, list[Any], Kept]:
     create_graph = torch.is_grad_enabled()
     given = [grad for grad in grads if grad is not None]
@@ -137,7 +157,7 @@ def _derive(
         for manager, applies in ((hooks, create_graph), (recorder, record)):
             if applies:
                 stack.enter_context(manager)
-        found = segment.gradients(spread, wanted, supply, create_graph)
+        found = differentiate(spread, wanted, supply, create_graph)
 
     outputs = list({id(grad): grad for grad in found if grad is not None}.values())
     indices = {id(grad): index for index, grad in enumerate(outputs)}
