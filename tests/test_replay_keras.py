@@ -52,6 +52,22 @@ def test_seeded_dropout_and_added_losses_still_happen(device):
     assert entry("Functional").reason
 
 
+def test_attention(device):
+    def attend(hidden):
+        hidden = keras.layers.Reshape((3, 2))(hidden)
+        return keras.layers.MultiHeadAttention(2, 8)(hidden, hidden)
+
+    compare(by_hand(lambda: attend), device, "Functional", dtype=torch.float32)
+
+
+def test_batch_norm_in_mixed_precision(device):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        compare(by_hand(keras.layers.BatchNormalization), device, "Functional", dtype=torch.float32)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+
+
 def test_fit(device):
     def scenario(device):
         with keras.device(device):

@@ -129,10 +129,15 @@ def an_environment_variable():
     return None, read, lambda held: os.environ.update(PACELINE_TEST_SCALE="3")
 
 
-def a_cache():
+def a_cache(unpacked=tuple):
     source = [2]
-    cached = functools.cache(lambda: source[0])
-    return None, lambda held: cached(), lambda held: (source.insert(0, 3), cached.cache_clear())
+    cached = functools.cache(lambda *keys: source[0] if keys else 2)
+
+    def change(held):
+        source.insert(0, 3)
+        cached.cache_clear()
+
+    return None, lambda held: cached(*unpacked("k")), change
 
 
 def a_weak_reference():
@@ -231,6 +236,7 @@ GUARDED = {
     "code": a_function(lambda f: setattr(f, "__code__", (lambda: f and 3).__code__)),
     "environment": an_environment_variable,
     "cache": a_cache,
+    "cache given a set": lambda: a_cache(set),
     "thread local": a_thread_local,
     "tensor attribute": a_tensor_attribute,
 }
@@ -238,6 +244,7 @@ UNGUARDABLE = {
     "lock": case(threading.Lock, lambda c: 2 + c.locked(), lambda c: c.acquire()),
     "borrowed method": case(Borrowing, lambda c: 2 + -c, lambda c: c.append(0)),
     "weak reference": a_weak_reference,
+    "cache given an iterator": lambda: a_cache(iter),
     "deque": case(lambda: collections.deque([2]), lambda c: c[0], set_item(0)),
     "bytearray": case(lambda: bytearray([2]), lambda c: c[0], set_item(0)),
     "view": case(

@@ -131,6 +131,8 @@ def _check_callback(item: Any, takes_classes: bool) -> None:
 
 
 def _look_up(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
+    if at.hides_arguments:
+        raise Refusal(f"unpacks an iterator into {function.__name__}; unpack a list")
     if getattr(function, "__self__", None) is (args[0] if args else MISSING):
         args = args[1:]
     for item in (*args, *kwargs.values()):

@@ -31,6 +31,7 @@ _INERT = frozenset(
     POP_BLOCK POP_EXCEPT PUSH_EXC_INFO CHECK_EXC_MATCH JUMP_IF_NOT_EXC_MATCH RERAISE RAISE_VARARGS
     WITH_EXCEPT_START MATCH_MAPPING MATCH_SEQUENCE""".split()
 )
+_LISTABLE = (set, frozenset, dict, range, str)  # whose items can be seen without using them up
 _INERT_INTRINSICS = ("INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR")
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -348,8 +349,10 @@ def _call_unpacked(at: "Cursor", instruction: dis.Instruction) -> None:
     if not isinstance(args, tuple | list):
         objects.use(at.state, args)
         at.feeds_native = True
-        args = ()
-    calls.call(at, function, list(places.keys(args)), {} if kwargs is NULL else dict(kwargs))
+    at.hides_arguments = not isinstance(args, tuple | list) and type(args) not in _LISTABLE
+    listed = [] if at.hides_arguments else list(places.keys(args))
+    calls.call(at, function, listed, {} if kwargs is NULL else dict(kwargs))
+    at.hides_arguments = False
 
 
 _HANDLERS: dict[str, Handler] = {

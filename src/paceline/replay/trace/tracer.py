@@ -127,6 +127,7 @@ class Cursor:
 
     keywords: tuple[str, ...] = ()
     feeds_native = False  # whether native code gets what this instruction's callees return
+    hides_arguments = False  # whether this call's arguments are still inside an iterator
     _top = 0
     _expected: int | None = None
     _then: Callable[[Any], Any] | None = None
