@@ -133,6 +133,25 @@ def test_a_refusal_that_passes_is_forgotten():
     assert entry("Net").reason is None
 
 
+def test_a_refusal_that_comes_and_goes_stays_reported():
+    def scenario(device):
+        model = Net(lambda self, h: print(end="") or h if self.talks else h)
+        return train(model, device, lambda i: setattr(model, "talks", i % 12 > 5), steps=65)
+
+    compare(scenario, "cpu", ["Net", "BatchNorm1d"], share=0.3)
+    assert "prints" in entry("Net").reason
+
+
+def test_an_audit_that_meets_a_default_value_raises_no_alarm():
+    def scenario(device):
+        model = Net(lambda self, h, scale: h + torch.normal(h.detach(), scale))
+        for special in range(6, 16):  # one of these is the audited call
+            train(copy.deepcopy(model), device, args=lambda i, at=special: [1 + (i - at) / 32])
+        return model
+
+    compare(scenario, "cpu", "Net")
+
+
 def test_a_second_look_that_would_evict_graphs_waits_until_that_is_cheap(clock, monkeypatch):
     recorded, record = [], recording.record
 

@@ -25,6 +25,12 @@ def is_due(variant: Variant, is_thrifty: bool) -> bool:
     return not is_thrifty or waited * _TIME_SHARE > variant.cost
 
 
+def is_special(old: Recording, new: Recording) -> bool:
+    """Whether a changing float had a value, such as a default, that torch treats in its own way."""
+    before, after = (sum(len(c.expectations) for c in made.lookaheads) for made in (old, new))
+    return after > before
+
+
 def difference(old: Recording, new: Recording) -> str | None:
     """How two recordings made under the same guards disagree, if they do."""
     for before, after in zip_longest(_steps(old.tape), _steps(new.tape)):

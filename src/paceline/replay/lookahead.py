@@ -27,7 +27,7 @@ _TESTS = frozenset(
 
 class Lookahead:
     def __init__(self, tape: Tape, expectations: list[Expectation]) -> None:
-        self._expectations = expectations
+        self.expectations = expectations
         self._slice = sliced(tape, [expectation.slot for expectation in expectations])
         self.ops = self._slice.ops
         positions = {slot: position for position, slot in enumerate(tape.inputs)}
@@ -48,7 +48,7 @@ class Lookahead:
             for position in self._slice.written:
                 items[position] = items[position].clone()
             found = loop.run(self._slice, items)
-        for expectation, number in zip(self._expectations, found, strict=True):
+        for expectation, number in zip(self.expectations, found, strict=True):
             if not kinds.same(expectation.value, number):
                 return expectation
         self._passed = snapshot

@@ -132,6 +132,7 @@ class Region:
         else:
             variant = Variant(made, changing, id(track), self._is_timed, cost)
             variant.last_used = self._tracks.calls
+            track.cure = id(variant)
             track.variants.insert(0, variant)
             self._footprint.note(call.arguments, variant.runner.peak_bytes)
             self.progress += 1
@@ -200,7 +201,7 @@ class Region:
         variant.cost += 0.0 if variant.audits else setup
         entry.replayed += 1
         entry.backend = "cuda-graph" if ran.in_graph else entry.backend or "loop"
-        if track.refusal is not None and variant.hits >= _SETTLED:
+        if track.refusal is not None and track.cure == id(variant) and variant.hits >= _SETTLED:
             if entry.reason == track.refusal.reason:
                 entry.reason, (entry.file, entry.line) = None, self._home
             track.refusal, track.try_children = None, False
@@ -238,7 +239,12 @@ class Region:
         variant.audited_at = time.perf_counter()
         if isinstance(made, Refusal):  # a signal, say: nothing shows that the tape is wrong
             self._drop(call.track, variant, made, is_final=False)
-        elif (difference := audit.difference(variant.recording, made)) is not None:
+        elif (difference := audit.difference(variant.recording, made)) is None:
+            pass
+        elif audit.is_special(variant.recording, made):  # likewise; it is recorded afresh
+            call.track.variants.remove(variant)
+            pools.forget(variant.runner)
+        else:
             self._retired = Refusal(f"changed in a way that no guard saw: {difference}")
             self._tracks = Tracks(self._is_timed)
             self._explain(self._retired)

@@ -39,6 +39,7 @@ class Track:
     backoff: int = 2
     refusal: Refusal | None = None
     refused_at: float = 0.0
+    cure: int | None = None  # the id of a variant made since, which may show that it has passed
     try_children: bool = False
     floats: list[float] = field(default_factory=list)  # the last call's
     changing: set[Hashable] = field(default_factory=set)  # float arguments that have changed
@@ -112,7 +113,7 @@ class Tracks:
 
     def pause(self, track: Track, refusal: Refusal, is_final: bool) -> None:
         """Run this signature as written, and look again after a while."""
-        track.refusal, track.try_children = refusal, not is_final
+        track.refusal, track.try_children, track.cure = refusal, not is_final, None
         track.refused_at = time.perf_counter()
         track.wait = _LONGEST_WAIT if is_final else track.backoff * (8 if self._is_thrifty else 1)
         track.backoff = min(4 * track.backoff, _LONGEST_WAIT)
