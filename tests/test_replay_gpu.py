@@ -205,6 +205,45 @@ def test_data_parallel_on_one_gpu_still_moves_inputs_and_checks_devices():
     compare(scenario, "cuda", "Net")
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_data_parallel_on_one_gpu_hands_over_what_pytorch_would(dim):
+    def extra(self, h, other, again, factor, shape=None):
+        return h * factor * (other is again) + other.sum() * (type(shape) is tuple)
+
+    def scenario(device):
+        model, seen = nn.DataParallel(Net(extra), [0], dim=dim).cuda(), []
+        for step in range(3 * STEPS):
+            x = torch.randn(4, 5, device=device).t().requires_grad_()
+            other, more = batch(device), {"shape": x.shape} if step % 2 else {}
+            model(x * 2, other, again=other, factor=2.0, **more).square().sum().backward()
+            seen.append(x.grad)
+        with pytest.raises(RuntimeError, match="at least a 1-dimensional"):
+            model(x, other.sum(), again=other, factor=2.0)
+        return seen, model
+
+    compare(scenario, "cuda", "Net")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_changing_factors_keep_every_bit_and_split_no_graph(dtype, monkeypatch):
+    graphs, run = [], capture.Program.run
+
+    def counted(program, inputs):
+        graphs.append(sum(isinstance(step, torch.cuda.CUDAGraph) for step in program.steps))
+        return run(program, inputs)
+
+    def scenario(device):
+        model, seen = Net(lambda self, h, a: a * h.sin() + (1 - a) * h.exp()).cuda(), []
+        for factor in [*(step / 19 for step in range(STEPS)), 1e-50, 1e300]:
+            out = model(batch(device), factor)
+            seen.append((out, torch.autograd.grad(out.sum(), list(model.parameters()))))
+        return seen
+
+    monkeypatch.setattr(capture.Program, "run", counted)
+    compare(scenario, "cuda", "Net", dtype=dtype)
+    assert set(graphs) == {1}
+
+
 def test_data_parallel_with_replicas_runs_as_written():
     def scenario(device):
         return train(nn.DataParallel(Net().eval(), [0, 0]).cuda(), device)

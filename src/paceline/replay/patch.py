@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from paceline import tracebacks
-from paceline.replay import casts, compat, skipping
+from paceline.replay import casts, compat, one_gpu, skipping
 from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.settings import Settings
@@ -156,25 +156,14 @@ def _subclasses(cls: Any) -> Iterator[type]:
 
 
 def _patch_data_parallel() -> None:
-    """On one GPU the wrapper only walks the model to check devices, which guards do too.
-
-    That walk can take as long as the replay, so it is left out while the model is being replayed.
-    """
     original = torch.nn.DataParallel.forward
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_eager = not is_dynamo_compiling() and compat.compiler_callback() is None
-        if (
-            is_eager
-            and args
-            and len(self.device_ids) == 1
-            and ENGINE.has_just_replayed(self.module)
-        ):
-            first = next(self.module.parameters(), None)
-            if first is not None and first.device == self.src_device_obj:
-                (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids)
-                return self.module(*args, **kwargs)
+        if is_eager and args and one_gpu.is_replayed(self):
+            args, kwargs = one_gpu.scatter(self, args, kwargs)
+            return self.module(*args, **kwargs)
         return original(self, *args, **kwargs)
 
     compat.hide_from_compiler(forward)

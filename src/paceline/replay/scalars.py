@@ -5,6 +5,7 @@ call was given (an `Offer`) and they are recognised by value. Whenever that is a
 is *pinned*: the tape then holds only for calls that bring the same value.
 """
 
+import ctypes
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -74,7 +75,9 @@ _TENSOR_FORM = {
     aten.pow.Tensor_Scalar: aten.pow.Tensor_Tensor,
 }
 _SCALED_SUMS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
-_EXACT_PRODUCTS = (aten.mul.Tensor, aten.mul_.Tensor, aten.div.Tensor, aten.div_.Tensor)
+_PRODUCTS = (aten.mul.Tensor, aten.mul_.Tensor)
+_EXACT_PRODUCTS = (*_PRODUCTS, aten.div.Tensor, aten.div_.Tensor)
+_WIDE = (torch.float32, torch.float64)
 
 
 def in_gradient(op: Op, is_number: Callable[[int], bool]) -> list[int]:
@@ -87,7 +90,7 @@ def in_gradient(op: Op, is_number: Callable[[int], bool]) -> list[int]:
 
 def has_tensor_form(op: Op, first: torch.Tensor, is_number: Callable[[int], bool]) -> bool:
     """Whether `with_tensors` can rewrite `op`, whose first argument is `first`."""
-    wide = first.dtype in (torch.float32, torch.float64)
+    wide = first.dtype in _WIDE
     if op.func in _EXACT_PRODUCTS:
         return wide or (first.is_floating_point() and first.dim() > 0)
     if op.func in _SCALED_SUMS:
@@ -97,7 +100,14 @@ def has_tensor_form(op: Op, first: torch.Tensor, is_number: Callable[[int], bool
 
 def with_tensors(op: Op, number: int, first: torch.Tensor, new_slot: Callable[[], int]) -> list[Op]:
     """`op` with the float in slot `number` as a tensor of no dimensions."""
-    if op.func in _EXACT_PRODUCTS or op.func in _SCALED_SUMS:
+    original, before = number, []
+    if op.func in _PRODUCTS and first.is_cuda and first.dtype in _WIDE:
+        # The kernel would round the float to this type too. On the GPU, a graph can read it.
+        options = {"dtype": first.dtype, "device": first.device}
+        if first.dtype is torch.float32:
+            number = new_slot()
+            before = [Op(single, (Ref(original),), outs=(number,))]
+    elif op.func in _EXACT_PRODUCTS or op.func in _SCALED_SUMS:
         # Kernels treat a CPU tensor of no dimensions as they treat a Python number.
         exact = first.dim() > 0 and op.func in _EXACT_PRODUCTS
         options = {"dtype": torch.float64 if exact else first.dtype, "device": torch.device("cpu")}
@@ -110,8 +120,14 @@ def with_tensors(op: Op, number: int, first: torch.Tensor, new_slot: Callable[[]
         product = Op(aten.mul.Tensor, (op.args[1], Ref(held)), {}, (scaled,), grad=True)
         total = Op(op.func, (op.args[0], Ref(scaled)), {}, op.outs, op.writes, grad=True)
         return [make, product, total]
-    args = tuple(Ref(held) if argument == Ref(number) else argument for argument in op.args)
-    return [make, Op(_TENSOR_FORM[op.func], args, op.kwargs, op.outs, op.writes, grad=True)]
+    args = tuple(Ref(held) if argument == Ref(original) else argument for argument in op.args)
+    lowered = Op(_TENSOR_FORM[op.func], args, op.kwargs, op.outs, op.writes, grad=True)
+    return [*before, make, lowered]
+
+
+def single(number: float) -> float:
+    """Rounded to float32. Beyond its range that is infinite, where torch's own cast would raise."""
+    return ctypes.c_float(number).value
 
 
 def backward_floats(op: Op, value: float) -> list[Callable[[float], float]] | None:

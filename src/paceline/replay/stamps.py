@@ -35,7 +35,7 @@ class Stamps:
     def changed(self) -> tuple[list[int], Any]:
         """The positions whose word differs from the accepted one, and what to `accept`."""
         now = self._memory.take(self._indices)
-        return np.flatnonzero(now != self._seen).tolist(), now
+        return (now != self._seen).nonzero()[0].tolist(), now
 
     def accept(self, now: Any) -> None:
         self._seen = now

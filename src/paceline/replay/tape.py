@@ -205,6 +205,23 @@ def pruned(tape: Tape, done_ahead: Iterable[Op] = ()) -> Tape:
     return replace(tape, ops=tuple(reversed(ops)))
 
 
+def numbers_first(tape: Tape) -> Tape:
+    """With what follows from its input numbers alone at the start, where it splits no graph."""
+    numbers = {slot for slot in tape.inputs if tape.values[slot] is None}
+    if not numbers:
+        return tape
+    early, late = [], []
+    for op in tape.ops:
+        is_arithmetic = not isinstance(op.func, compat.OpOverload)
+        is_movable = is_arithmetic or op.func is torch.ops.aten.scalar_tensor.default
+        if is_movable and op.reads and numbers.issuperset(op.reads):
+            early.append(op)
+            numbers.update(slot for slot in op.outs if slot is not None and is_arithmetic)
+        else:
+            late.append(op)
+    return replace(tape, ops=(*early, *late))
+
+
 def sliced(tape: Tape, slots: Sequence[int]) -> Tape:
     """Only the operations and inputs that decide the contents of `slots`."""
     live, storages = set(slots), tape.storages(slots)

@@ -91,9 +91,9 @@ class Joint:
                 stake = Stake(wiring.start, refs, nodes, call.news, len(call.orders))
                 only = claims[0] if len(claims) == 1 else None
                 use = _Use(wiring.segment, _tapped(given, wiring.tapped), stake, only)
-                made = Replay.apply(use, [tensors[result] for result in wiring.results], *given)
+                made = _replay(use, [tensors[result] for result in wiring.results], *given)
                 if only is None:
-                    made = map(Result.apply, claims, made)
+                    made = map(_result, claims, made)
                 for result, tensor in zip(wiring.results, made, strict=True):
                     tensors[result] = tensor
         return tensors[self._inputs : self._inputs + self._outputs]
@@ -103,7 +103,7 @@ def _tapped(given: list[Tensor], groups: list[list[int]]) -> list[Tensor]:
     held = given.copy()
     for group in groups:
         if not given[group[0]].is_leaf:
-            for position, tap in zip(group, Tap.apply(*[given[i] for i in group]), strict=True):
+            for position, tap in zip(group, _tap(*[given[i] for i in group]), strict=True):
                 held[position] = tap
     return held
 
@@ -151,6 +151,9 @@ class Result(torch.autograd.Function):
         if torch.is_grad_enabled() and not compat.graph_is_kept():
             ctx.claim.handle.keep_for_this_pass()
         return None, grad
+
+
+_replay, _result, _tap = map(compat.bare_apply, (Replay, Result, Tap))
 
 
 def _ends(use: _Use) -> backward.Ends:

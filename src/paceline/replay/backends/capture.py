@@ -18,7 +18,9 @@ from paceline.replay import compat
 from paceline.replay.backends import copies, pools
 from paceline.replay.backends.copies import Port
 from paceline.replay.garbage import no_collection
-from paceline.replay.tape import Op, Ref, Tape
+from paceline.replay.tape import Op, Ref, Tape, numbers_first
+
+aten = torch.ops.aten
 
 
 class NotCapturable(Exception):
@@ -33,10 +35,13 @@ class _HostStep:
     targets: dict[int, Tensor]  # where in the pool its results on the GPU go
 
     def run(self, env: dict[int, Any]) -> None:
+        if not self.targets and not isinstance(self.op.func, compat.OpOverload):
+            return self.op.run(env)
         compat.set_grad_enabled(self.op.grad)
         pools.with_room(lambda: self.op.run(env))
         for slot, target in self.targets.items():
             copies.copy(target, env.pop(slot))
+        return None
 
 
 @dataclass
@@ -89,7 +94,8 @@ def capture(
     """Nothing runs, so no state changes. Outputs after the first `results` are kept tensors."""
     program = Program()
     with _recording_graphs(pool, program) as graphs:
-        _Builder(tape, program, graphs, on_host).build(results, inputs, resident, leased)
+        builder = _Builder(numbers_first(tape), program, graphs, on_host)
+        builder.build(results, inputs, resident, leased)
     if not compat.pool_is_unallocated(pool.device, pool.handle):
         raise RuntimeError("an operation kept GPU memory for itself")
     return program
@@ -248,6 +254,8 @@ class _Builder:
             if slot is not None and value is not None and value.device.type == "cuda":
                 room = copies.allocate(value.shape, value.stride, value.dtype, value.device, 0)
                 self._env[slot], step.targets[slot] = room, compat.unowned(room)
+        if op.func is aten.scalar_tensor.default and step.targets:  # saves a launch
+            step = _HostStep(Op(aten.fill_.Scalar, (*step.targets.values(), *op.args)), {})
         self._program.steps.append(step)
 
     def _give_outputs(self, results: int, resident: Sequence[bool], leased: bool) -> None:

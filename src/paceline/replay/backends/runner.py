@@ -4,7 +4,6 @@ import itertools
 import threading
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +31,7 @@ class Loan(NamedTuple):
     nbytes: int
 
 
-@dataclass(frozen=True)
-class Kept:
+class Kept(NamedTuple):
     """The tensors that a call keeps for its backward pass."""
 
     values: list[Tensor]
@@ -75,8 +73,9 @@ class Runner:
                 return self._loop(inputs, True)
             if resident is None:
                 return self._loop(inputs, False)
-            with _lock, torch.cuda.device(self.tape.gpu):
-                return self._graph(inputs, resident, pools.of(self.tape.gpu.index))
+            device = self.tape.gpu.index
+            with _lock, compat.on_device(device):
+                return self._graph(inputs, resident, pools.of(device))
 
     def _loop(self, inputs: Sequence[Any], is_steady: bool) -> Ran:
         outputs = compat.with_python_warnings(lambda: loop.run(self.tape, inputs))
