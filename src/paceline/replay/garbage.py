@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_MANY_OBJECTS = 50_000
+
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
@@ -17,4 +19,6 @@ def no_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] > _MANY_OBJECTS:
+                gc.collect(1)  # left to itself, it would walk them once for each young generation
             gc.enable()
