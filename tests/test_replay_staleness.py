@@ -236,6 +236,25 @@ GUARDED = {
     "code": a_function(lambda f: setattr(f, "__code__", (lambda: f and 3).__code__)),
     "environment": an_environment_variable,
     "cache": a_cache,
+    "mapped partial": case(
+        lambda: [2], lambda c: sum(map(functools.partial(operator.getitem, c), [0])), set_item(0)
+    ),
+    "mapped keywords": case(
+        lambda: functools.partial(sum, start=2),
+        lambda c: next(map(c, [()])),
+        lambda c: c.keywords.update(start=3),
+    ),
+    "mapped keywords of a function": case(
+        lambda: functools.partial(lambda _, scale: scale, scale=2),
+        lambda c: next(map(c, [0])),
+        lambda c: c.keywords.update(scale=3),
+    ),
+    "iterated partial": case(
+        lambda: [2], lambda c: next(iter(functools.partial(sum, c), None)), set_item(0)
+    ),
+    "mapped method": case(
+        lambda: [2], lambda c: sum(map(types.MethodType(operator.getitem, c), [0])), set_item(0)
+    ),
     "cache given a set": lambda: a_cache(set),
     "thread local": a_thread_local,
     "tensor attribute": a_tensor_attribute,
@@ -257,6 +276,9 @@ UNGUARDABLE = {
     "tolist": case(lambda: torch.ones(1), lambda c: c.tolist()[0], set_item(0)),
     "numpy": case(lambda: torch.ones(1), lambda c: float(c.numpy()[0]), set_item(0)),
     "hidden read": case(lambda: torch.ones(1), lambda c: torch.tensor([c[0]]), set_item(0)),
+    "mapped read": case(
+        lambda: torch.ones(1), lambda c: next(map(torch.tensor, [[c[0]]])), set_item(0)
+    ),
     "shared array": case(lambda: np.ones(1), torch.from_numpy, set_item(0)),
 }
 

@@ -64,6 +64,8 @@ def call(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
     args, at.feeds_native = bound, True
     special = _SPECIAL.get(native)
     if special is not None:
+        if at.hides_arguments:
+            raise Refusal(f"unpacks an iterator into {native}; unpack a list")
         return special(at, args, kwargs)
     is_method = native.name and natives.effect(native) in (None, Effect.PURE)
     if is_method and native.owner in _CONTAINER_OWNERS:
@@ -126,6 +128,8 @@ def _check_callback(item: Any, takes_classes: bool) -> None:
         return
     native, bound = natives.identify(item, [])
     harmless = natives.effect(native) not in (None, Effect.LOOKS_UP) or item is len
+    if natives.effect(native) is Effect.TORCH and native.name in torch_calls.CHECKED:
+        raise Refusal(f"hands {native} to native code; call it in a comprehension")
     if not harmless or any(type(part) in kinds.CONTAINERS for part in bound):
         raise Refusal(natives.reason(native))
 
@@ -220,6 +224,7 @@ def _id(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 def _iter(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     if len(args) > 1:
         _check_callback(args[0], takes_classes=True)
+        objects.use(at.state, args)
     objects.iterate(at.state, args[0])
 
 

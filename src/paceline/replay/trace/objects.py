@@ -20,6 +20,7 @@ _NATIVE_METHODS = (
     types.MethodDescriptorType,
     types.BuiltinFunctionType,
 )
+_BINDERS = (functools.partial, types.MethodType)
 _LARGEST_ARRAY = 1 << 16
 # What a tensor's guarded metadata decides, or what is an operation in disguise.
 _TENSOR_FIELDS = frozenset(
@@ -193,6 +194,7 @@ def get_item(state: State, container: Any, key: Any, inserts: bool = True) -> No
         _check_key(state, key)
         missing = state.item(container, key) is MISSING
         if missing and inserts and base is collections.defaultdict:
+            use(state, state.read(places.field(container, "default_factory")))
             state.write_item(container, key)
     elif base is list and type(key) is int:
         state.size(container)
@@ -287,7 +289,23 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
             iterate(state, item)
             if _shows_its_parts(kinds.native_base(type(item))):
                 todo += gc.get_referents(item)
+            elif type(item) in _BINDERS:
+                todo += _bound_for_native_code(state, item)
     return None
+
+
+def _bound_for_native_code(state: State, function: Any) -> list[Any]:
+    """The arguments that calling it would add, unless a Python function gets them."""
+    bound: list[Any] = []
+    while type(function) in _BINDERS:
+        if type(function) is functools.partial:
+            state.contents(function.keywords)
+            bound += (function.args, function.keywords)
+            function = function.func
+        else:
+            bound.append(function.__self__)
+            function = function.__func__
+    return [] if type(function) is types.FunctionType else bound
 
 
 @kinds.by_class

@@ -17,6 +17,10 @@ _SHARE_ARRAYS = frozenset(("as_tensor", "asarray", "from_numpy", "", "__call__")
 _OTHER_FORMULAS = frozenset(("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"))
 # With a tensor as the second argument, they read it directly on the host.
 _HOST_INDICES = frozenset(("tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"))
+# Whether a call of one of these is safe depends on its arguments, so they have to be seen.
+CHECKED = frozenset(
+    (*_CONSTRUCTORS, *_SHARE_ARRAYS, *_OTHER_FORMULAS, *_HOST_INDICES, "requires_grad_", "detach_")
+)
 
 
 def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -36,7 +40,7 @@ def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) 
 
 
 def _check(at: "Cursor", name: str, args: list[Any], everything: list[Any]) -> None:
-    if at.hides_arguments and name in _CONSTRUCTORS | _SHARE_ARRAYS | _HOST_INDICES:
+    if at.hides_arguments and name in CHECKED:
         raise Refusal(f"unpacks an iterator into {name or 'a constructor'}; unpack a list")
     if name in _CONSTRUCTORS and any(map(_holds_tensors, everything)):
         raise Refusal("builds a tensor from a list of tensors; use torch.stack")
