@@ -217,7 +217,7 @@ def test_data_parallel_on_one_gpu_hands_over_what_pytorch_would(dim):
             other, more = batch(device), {"shape": x.shape} if step % 2 else {}
             model(x * 2, other, again=other, factor=2.0, **more).square().sum().backward()
             seen.append(x.grad)
-        with pytest.raises((RuntimeError, IndexError), match="(?i)dimension"):
+        with pytest.raises((RuntimeError, IndexError), match=r"(?i)dimension"):
             model(x, other.sum(), again=other, factor=2.0)
         return seen, model
 

@@ -287,6 +287,37 @@ def test_unusual_graphs(device, name):
     compare(lambda device: train(Net(ODD[name]).to(device), device), device, "SGD", LAST_BITS)
 
 
+def test_a_gradient_penalty_through_a_complex_product(device):
+    def step(model, x):
+        x.requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).tanh().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    compare(repeated(step, lambda: Net(ODD["complex"])), device, "Net", LAST_BITS)
+
+
+def test_a_sparse_gradient_with_a_graph_of_its_own(device):
+    class Shift(nn.Linear):
+        def forward(self, x):
+            return x + self.bias
+
+    def step(model, x):
+        rows = torch.tensor([0, 2], device=x.device)
+        table = model(x.requires_grad_())
+        loss = nn.functional.embedding(rows, table, sparse=True).pow(3).sum()
+        return torch.autograd.grad(loss, x, create_graph=True)[0].to_dense()
+
+    compare(repeated(step, lambda: Shift(4, 4)), device, "Shift", LAST_BITS)
+
+
+def test_a_changing_float_whose_root_turns_complex(device):
+    def scenario(device):
+        model = Net(lambda self, h, a: (h * a**0.5).abs() + torch.full_like(h, a)).to(device)
+        return train(model, device, args=lambda step: [10.5 - step])
+
+    compare(scenario, device, "Net", LAST_BITS, share=0.4)
+
+
 def test_a_sparse_gradient(device):
     def scenario(device):
         model = nn.Sequential(nn.Embedding(9, 4, sparse=True), Net()).to(device)

@@ -178,7 +178,7 @@ class Recorder(compat.DispatchMode):
             except Exception as error:
                 self.refuse(internal(error))
         try:
-            if any(tensor.is_complex() for tensor in tensors):
+            if any(tensor.is_complex() or tensor.is_neg() for tensor in tensors):
                 with compat.lazy_signs():
                     result = run(*args, **kwargs)
             else:

@@ -62,6 +62,8 @@ _GRADIENT_IGNORES = {
         (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor, aten.rsub.Scalar), 1
     ),
     aten.fill_.Scalar: 1,
+    aten.full_like.default: 1,
+    aten.new_full.default: 2,
     aten.masked_fill.Scalar: 2,
     aten.masked_fill_.Scalar: 2,
 }

@@ -131,7 +131,7 @@ def _derive(
     recorder = Recorder(ignores_detach=True)
     if record:
         for seed in seeds:
-            recorder.add_input(seed)
+            _add_input(recorder, seed)
     supplied: dict[Saved, Tensor] = {}
     saved: list[Tensor] = []
     slots: list[int | None] = []
@@ -144,7 +144,7 @@ def _derive(
             with recorder.paused():
                 supplied[which] = tensor.detach()
                 if record:
-                    recorder.add_input(supplied[which])
+                    _add_input(recorder, supplied[which])
         return supplied[which]
 
     call.check(())
@@ -178,6 +178,13 @@ def _derive(
         outputs = [originals.get(id(output), output) for output in outputs]
     made = _Pass(runner, list(supplied), layout, joint, Visible(tape, len(outputs)))
     return made, outputs, Kept([tensor.detach() for tensor in saved])
+
+
+def _add_input(recorder: Recorder, tensor: Tensor) -> None:
+    try:
+        recorder.add_input(tensor)
+    except Refusal as refusal:  # such as a lazy conjugate; the pass goes on, unrecorded
+        recorder.refuse(refusal)
 
 
 class _Packer:

@@ -114,7 +114,8 @@ class Template:
                 at = graph.edge(output)
                 if at in self.leaves or at in self.outputs:  # give it a node of its own
                     with torch.enable_grad():
-                        at = graph.edge(output.view_as(output))
+                        is_dense = output.layout is torch.strided
+                        at = graph.edge(output.view_as(output) if is_dense else output.clone())
                 self.outputs[at] = index
         self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
         self.segments = _segments(self)

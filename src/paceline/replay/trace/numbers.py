@@ -15,6 +15,7 @@ class Numbers:
         self._recorder = recorder
         self.slots: dict[int, int] = {}  # by id; the recorder keeps the objects alive
         self._constants: dict[int, float] = {}
+        self._from_reads: set[int] = set()  # slots computed from a tensor's contents
 
     def constant(self, number: float) -> None:
         """This object also comes from somewhere that does not change."""
@@ -53,10 +54,25 @@ class Numbers:
             self._recorder.pin(self._recorder.compute(_choice, [function, *args], chosen))
         elif not any(result is item for item in operands):
             slot = self._recorder.compute(function, args, result)
+            if any(map(self._is_read, args)):
+                self._from_reads.add(slot)
             if kinds.is_float(result):
                 self.bind(result, slot)
+                self._keep_real(function, operands, args)
             else:
                 self._recorder.pin(slot)
+
+    def _is_read(self, arg: Any) -> bool:
+        return type(arg) is Ref and (
+            arg.slot in self._from_reads or arg.slot in self._recorder.read_at
+        )
+
+    def _keep_real(self, function: Any, operands: Sequence[Any], args: list[Any]) -> None:
+        """A negative base would make a power complex. Numbers read from tensors are not checked,
+        since that would mean working out each of Adam's corrections twice."""
+        is_power = function in (operator.pow, pow) and type(operands[1]) is not int
+        if is_power and not any(map(self._is_read, args)):
+            self._recorder.pin(self._recorder.compute(_is_real_power, args, True))
 
     def offer(self, arguments: Sequence[Any]) -> Offer | None:
         """The changing floats among a torch call's arguments that their values identify."""
@@ -84,6 +100,10 @@ class Numbers:
 
 def _is_float_list(item: Any) -> bool:
     return type(item) in (list, tuple) and bool(item) and all(map(kinds.is_float, item))
+
+
+def _is_real_power(base: float, exponent: float) -> bool:
+    return not isinstance(base**exponent, complex)
 
 
 def _choice(function: Callable[..., Any], *numbers: float) -> int:
