@@ -43,6 +43,14 @@ def test_a_hand_written_loop_with_a_layer_frozen_on_the_way(device):
     compare(scenario, device, "Functional", dtype=torch.float32)
 
 
+def test_saving_a_model_costs_no_new_recording(device, tmp_path):
+    def save(model, step):
+        if step % 2:
+            model.save(tmp_path / "model.keras")
+
+    compare(by_hand(before=save), device, "Functional", dtype=torch.float32, share=0.8)
+
+
 def test_seeded_dropout_and_added_losses_still_happen(device):
     scenario = by_hand(
         lambda: keras.layers.Dropout(0.2, seed=1),

@@ -26,6 +26,7 @@ from torch import nn
 from paceline.replay import reads, stamps
 
 SCALE = 2
+Pair = collections.namedtuple("Pair", "first second")
 
 
 @dataclasses.dataclass(slots=True)
@@ -60,6 +61,17 @@ class Shortcut(types.SimpleNamespace):
 
 class Borrowing(list):
     __neg__ = list.__len__
+
+
+class Tagged(collections.namedtuple("Tagged", "base")):
+    """Equal ones can differ."""
+
+    scale = 2
+
+
+def retag(held):
+    held[0] = Tagged(1)
+    held[0].scale = 3
 
 
 def a_registered_class():
@@ -235,6 +247,8 @@ GUARDED = {
     "function attribute": a_function(lambda f: setattr(f, "third", 3)),
     "code": a_function(lambda f: setattr(f, "__code__", (lambda: f and 3).__code__)),
     "environment": an_environment_variable,
+    "named tuple": case(lambda: [Pair(2, 0)], lambda c: c[0].first, set_item(0, value=Pair(3, 0))),
+    "named tuple's attribute": case(lambda: [Tagged(1)], lambda c: c[0].base * c[0].scale, retag),
     "cache": a_cache,
     "mapped partial": case(
         lambda: [2], lambda c: sum(map(functools.partial(operator.getitem, c), [0])), set_item(0)

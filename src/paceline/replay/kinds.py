@@ -116,6 +116,11 @@ def is_atom(obj: Any) -> bool:
     return type(obj) in ATOMS or (is_numpy(obj, "number") or is_numpy(obj, "bool_"))
 
 
+def _is_only_its_fields(cls: type) -> bool:
+    """A named tuple without attributes, such as those that saving a Keras model makes anew."""
+    return issubclass(cls, tuple) and hasattr(cls, "_make") and not cls.__dictoffset__
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether code that was given `first` would do just the same with `second`."""
     if first is second:
@@ -124,6 +129,8 @@ def same(first: Any, second: Any) -> bool:
         return False
     if type(first) is tuple:
         return len(first) == len(second) and all(map(same, first, second))
+    if _is_only_its_fields(type(first)):
+        return same(tuple(tuple.__iter__(first)), tuple(tuple.__iter__(second)))
     if is_float(first):
         return first.hex() == second.hex()  # type: ignore[no-any-return]
     if type(first) is types.MethodType:
