@@ -31,6 +31,8 @@ class Clock:
         self._marks = []
         self._before_window_s = None
         self._window_reserved = None
+        self._epoch_steps = options.epoch_steps
+        self._epoch_peaks = []
 
     @property
     def done(self):
@@ -46,6 +48,8 @@ class Clock:
             yield batch
             self.step += 1
             self._mark()
+            if self.step > self.window_end and self.step % self._epoch_steps == 0:
+                self._epoch_peaks.append(self._largest(torch.cuda.max_memory_reserved))
             if self.done:
                 return
 
@@ -62,6 +66,7 @@ class Clock:
             "peak_reserved_bytes": self._largest(torch.cuda.max_memory_reserved),
             "peak_allocated_bytes": self._largest(torch.cuda.max_memory_allocated),
             "window_reserved_bytes": self._window_reserved,
+            "epoch_peak_bytes": self._epoch_peaks,  # tells steady growth from a single step up
         }
         line = (
             f"{figures['mean_ms']:.2f} ms a step over {len(step_ms)} steps "
