@@ -8,7 +8,7 @@ import torch
 from replaying import STEPS, Net, batch, compare, enabled, entry, train
 from torch import nn
 
-from paceline.replay import ledger
+from paceline.replay import audit, ledger, timing
 from paceline.replay.backends import capture, pools
 
 pytestmark = pytest.mark.gpu
@@ -121,6 +121,24 @@ def test_models_that_take_turns_share_memory_and_disable_frees_it():
     del model, models
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before < 256 * MIB
+
+
+def test_a_late_audit_does_not_raise_the_peak(monkeypatch):
+    monkeypatch.setattr(timing, "_HOST_SHARE", 0)  # so that the replay wins, and for good
+    monkeypatch.setattr(timing, "_GPU_MARGIN", 0)
+    monkeypatch.setattr(timing, "_BEYOND_NOISE", 0)
+    monkeypatch.setattr(audit, "_TIME_SHARE", 0)
+    with enabled("auto"):
+        model = wide()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(STEPS):
+            wide_step(model, 4096)
+        peak, replayed = torch.cuda.max_memory_reserved(), entry("Sequential").replayed
+        monkeypatch.setattr(audit, "_TIME_SHARE", 1e9)
+        for _ in range(STEPS):
+            wide_step(model, 4096)
+        assert entry("Sequential").replayed == replayed + STEPS - 1
+        assert torch.cuda.max_memory_reserved() <= peak + 64 * MIB
 
 
 def test_the_scripts_own_graph_is_left_alone():

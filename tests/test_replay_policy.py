@@ -14,7 +14,7 @@ from replaying import STEPS, Net, batch, compare, enabled, entry, train
 from torch import nn
 
 import paceline
-from paceline.replay import ledger, patch, recorder, recording, skipping, timing, tracks
+from paceline.replay import audit, ledger, patch, recorder, recording, skipping, timing, tracks
 from paceline.replay.autograd import link
 from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
@@ -89,6 +89,18 @@ def test_a_close_win_outlasts_a_slow_spell_and_is_seldom_timed_again(clock):
 
     compare(scenario, "cpu", "Net", mode="auto", share=0.95)
     assert (entry("Net").plain_ms, entry("Net").replay_ms) == pytest.approx((5, 4))
+
+
+def test_graphs_make_way_for_each_audit_and_each_later_timing(clock, monkeypatch):
+    ways = []
+    monkeypatch.setattr(pools, "make_way", ways.append)
+    monkeypatch.setattr(audit, "_TIME_SHARE", 1e9)
+    clock.replay = 0.003
+    with enabled("auto"):
+        model = Net()
+        train(model, "cpu", steps=25, optimizer=paceline.skip(torch.optim.SGD(model.parameters())))
+        (variant,) = variants(model)
+    assert (variant.audits, len(ways)) == (1, 2)
 
 
 @pytest.mark.parametrize("mode, most", [("auto", 0), ("always", tracks._MOST_VARIANTS)])

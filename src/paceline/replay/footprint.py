@@ -44,6 +44,13 @@ class Footprint:
         is_rare = self._habit.is_rare() or warming is not None
         pools.make_room(self._expected(arguments), warming, is_rare)
 
+    def make_way(self, arguments: Arguments) -> None:
+        pools.make_way(self._expected(arguments))
+
+    def way_seconds(self, arguments: Arguments) -> float:
+        """The time to capture again the graphs that would make way for an audit or a rematch."""
+        return pools.way_seconds(self._expected(arguments))
+
     def eviction_seconds(self, arguments: Arguments) -> float:
         """The time to capture again the graphs that would make way for a recording."""
         return pools.eviction_seconds(self._expected(arguments))

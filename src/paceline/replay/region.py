@@ -157,12 +157,13 @@ class Region:
         if call.track.variants[0] is not variant:
             call.track.variants.sort(key=lambda other: other is not variant)
         if variant.contest is not None and (verdict := variant.contest.verdict()) is not None:
-            upset = self._footprint.eviction_seconds(call.arguments)
+            upset = self._footprint.way_seconds(call.arguments)
             variant.rematch = variant.contest.rematch(verdict, variant.hits, upset)
             variant.contest = sample = None
             self._accept(verdict, variant)
         if variant.rematch is not None and variant.rematch.is_due(variant.hits):
             variant.contest, variant.rematch = variant.rematch.contest, None
+            self._footprint.make_way(call.arguments)
         if variant.faults:
             self._drop(call.track, variant, variant.faults[0], is_final=True)
         elif variant.contest is not None and variant.contest.needs_plain():
@@ -234,6 +235,8 @@ class Region:
         pools.forget(variant.runner)
 
     def _audit(self, call: _Call, variant: Variant) -> Any:
+        if self._is_timed:
+            self._footprint.make_way(call.arguments)
         result, made, _ = self._recorded(call, variant.changing)
         variant.audits += 1
         variant.audited_at = time.perf_counter()

@@ -16,7 +16,7 @@ import torch
 from paceline.replay import compat
 
 _MIB = 1 << 20
-LARGE = 256 * _MIB
+LARGE, _SLIGHT = 256 * _MIB, 32 * _MIB
 _SPARE = 512 * _MIB  # what graphs may hold beyond plain Python's need, with a share of their size
 _SHARE = 0.2
 _FULLEST = 0.9  # the rest of the card is left for what the script allocates between regions
@@ -179,6 +179,18 @@ def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
     if held and (is_wasteful or not all(has_room(device, feared) for device, _ in _streams)):
         _recapture_seconds += cost
         release()
+
+
+def make_way(expected: int) -> None:
+    """Before a call that runs as written only to be checked, and so must not raise the peak."""
+    global _recapture_seconds
+    if (cost := way_seconds(expected)) and _can_afford(cost):
+        _recapture_seconds += cost
+        release()
+
+
+def way_seconds(expected: int) -> float:
+    return _idle_bytes_and_seconds()[1] if expected > _SLIGHT else 0.0
 
 
 def eviction_seconds(expected: int) -> float:
