@@ -74,6 +74,20 @@ def retag(held):
     held[0].scale = 3
 
 
+def a_fresh_class(read, change, *bases):
+    return case(lambda: type("Fresh", bases, {})(), read, change)
+
+
+def gain(name, method):
+    return lambda held: setattr(type(held), name, method)
+
+
+def spliced(held):
+    local = [0, 0]
+    local[1:] = held
+    return local[1]
+
+
 def a_registered_class():
     abstract = abc.ABCMeta("Abstract", (), {})
     return abstract, lambda held: 2 + isinstance(1, held), lambda held: held.register(int)
@@ -249,6 +263,25 @@ GUARDED = {
     "environment": an_environment_variable,
     "named tuple": case(lambda: [Pair(2, 0)], lambda c: c[0].first, set_item(0, value=Pair(3, 0))),
     "named tuple's attribute": case(lambda: [Tagged(1)], lambda c: c[0].base * c[0].scale, retag),
+    "spliced list": case(lambda: [2], spliced, set_item(0)),
+    "mapped proxy": case(
+        lambda: (table := {"k": 2}, types.MappingProxyType(table)),
+        lambda c: sum(map(c[1].get, "k")),
+        set_item(0, "k"),
+    ),
+    "float's attribute": a_fresh_class(lambda c: getattr(c, "scale", 2), set_scale, float),
+    "numpy float's attribute": a_fresh_class(
+        lambda c: getattr(c, "scale", 2), set_scale, np.float64
+    ),
+    "becomes callable": a_fresh_class(lambda c: 2 + callable(c), gain("__call__", lambda _: 0)),
+    "gains a length": a_fresh_class(lambda c: 2 + bool(c), gain("__len__", lambda _: 0)),
+    "gains a base": a_fresh_class(
+        lambda c: 2 + isinstance(c, Dotted), gain("__bases__", (Dotted,)), type("A", (dict,), {})
+    ),
+    "equal range": case(
+        lambda: [range(2, 2)], lambda c: c[0].start, set_item(0, value=range(3, 3))
+    ),
+    "name of a class": case(lambda: [torch.Tensor], lambda c: len(str(c[0])), set_item(0)),
     "cache": a_cache,
     "mapped partial": case(
         lambda: [2], lambda c: sum(map(functools.partial(operator.getitem, c), [0])), set_item(0)
@@ -293,6 +326,7 @@ UNGUARDABLE = {
     "mapped read": case(
         lambda: torch.ones(1), lambda c: next(map(torch.tensor, [[c[0]]])), set_item(0)
     ),
+    "structured row": case(lambda: np.ones(1, [("k", "f8")])[0], lambda c: c["k"], set_item("k")),
     "shared array": case(lambda: np.ones(1), torch.from_numpy, set_item(0)),
 }
 
@@ -417,6 +451,7 @@ EFFECTS = {
     "appended": does(lambda log, h: log.items.append(h.detach())),
     "appended natively": does(lambda log, h: list(map(log.items.append, [1]))),
     "extended": does(lambda log, h: operator.iadd(log.items, [1])),
+    "initialised": does(lambda log, h: log.__init__(flag=True)),
     "counter object": does(lambda log, h: log.counts.update("a")),
     "default dictionary": does(lambda log, h: log.lists["k"].append(1)),
     "array": does(lambda log, h: np.add(log.array, 1, out=log.array)),

@@ -109,11 +109,16 @@ def is_numpy(obj: Any, name: str) -> bool:
 
 
 def is_float(obj: Any) -> bool:
-    return type(obj) is float or (issubclass(type(obj), float) and is_numpy(obj, "float64"))
+    return type(obj) is float or (issubclass(type(obj), float) and _is_numpy_number(obj))
 
 
 def is_atom(obj: Any) -> bool:
-    return type(obj) in ATOMS or (is_numpy(obj, "number") or is_numpy(obj, "bool_"))
+    return type(obj) in ATOMS or _is_numpy_number(obj)
+
+
+def _is_numpy_number(obj: Any) -> bool:
+    is_number = is_numpy(obj, "number") or is_numpy(obj, "bool_")
+    return is_number and not is_mutable_class(type(obj))
 
 
 def _is_only_its_fields(cls: type) -> bool:
@@ -133,6 +138,8 @@ def same(first: Any, second: Any) -> bool:
         return same(tuple(tuple.__iter__(first)), tuple(tuple.__iter__(second)))
     if is_float(first):
         return first.hex() == second.hex()  # type: ignore[no-any-return]
+    if type(first) in (complex, range):  # equal ones can differ
+        return repr(first) == repr(second)
     if type(first) is types.MethodType:
         return first.__self__ is second.__self__ and first.__func__ is second.__func__
     is_enum = type(type(first)).__name__ == "pybind11_type" and hasattr(type(first), "__members__")

@@ -35,6 +35,10 @@ _COMPARES_ITEMS = frozenset(
 _MOVES_ITEMS = frozenset(
     "append appendleft extend insert pop popleft popitem clear reverse update __init__".split()
 )
+_CALL_BACK = frozenset(
+    """map filter _functools.reduce itertools.accumulate itertools.groupby
+    collections.defaultdict""".split()
+)
 _FIELD_WITH_PATH = re.compile(r"\{[^}:]*[.\[]")
 
 
@@ -100,7 +104,7 @@ def _by_effect(
     elif effect is not Effect.NONE:
         _check_pure(native, args, kwargs)
         for item in everything:
-            _check_callback(item, takes_classes=native.name == "" or "key" in kwargs)
+            _check_callback(item, takes_classes=str(native) in _CALL_BACK or "key" in kwargs)
             objects.use(state, item, pin=effect is Effect.PURE)
     return None
 
@@ -154,7 +158,9 @@ def _container_method(at: "Cursor", name: str, args: list[Any], kwargs: Kwargs) 
     elif name == "__contains__":
         objects.contains(state, container, rest[0])
     elif name == "__setitem__":
-        objects.set_item(state, container, rest[0])
+        objects.set_item(state, container, *rest)
+    elif name == "__init__" and state.is_external(container):
+        _initialise(at, args, kwargs)
     elif name == "__len__":
         objects.measure(state, container)
     elif name in _LOOKS_AT_ITEMS:
@@ -195,7 +201,21 @@ def _native_setattr(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
 def _class_of(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     if len(args) == 3:
         raise Refusal("defines a class")
-    at.state.class_of(args[0])
+    at.state.lookup(at.state.class_of(args[0]), "__class__")  # and with that, its bases
+
+
+def _subclass(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    if isinstance(args[0], type):
+        at.state.lookup(args[0], "__class__")
+
+
+def _callable(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    at.state.lookup(at.state.class_of(args[0]), "__call__")
+
+
+def _initialise(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    if at.state.is_writable(args[0]):
+        raise Refusal(f"initialises a {type(args[0]).__name__} that outlives it")
 
 
 def _len(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
@@ -299,6 +319,9 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
             *(types.ModuleType.__setattr__, types.SimpleNamespace.__setattr__),
         ),
         _class_of: (type,),
+        _subclass: (issubclass,),
+        _callable: (callable,),
+        _initialise: (types.SimpleNamespace.__init__,),
         _len: (len,),
         _vars: (vars,),
         _globals: (builtins.globals,),

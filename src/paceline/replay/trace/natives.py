@@ -56,7 +56,7 @@ _EFFECTS = {
             "weakref.ReferenceType": "()",
             "builtins.weakref": "()",
             "functools.partial": "()",
-            "types.SimpleNamespace": "() __init__",
+            "types.SimpleNamespace": "()",
             "torch": """is_grad_enabled is_inference_mode_enabled is_autocast_enabled
                 set_autocast_enabled get_autocast_dtype set_autocast_dtype clear_autocast_cache
                 is_autocast_cache_enabled set_autocast_cache_enabled autocast_increment_nesting

@@ -21,6 +21,7 @@ _NATIVE_METHODS = (
     types.BuiltinFunctionType,
 )
 _BINDERS = (functools.partial, types.MethodType)
+_BOUND_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _LARGEST_ARRAY = 1 << 16
 # What a tensor's guarded metadata decides, or what is an operation in disguise.
 _TENSOR_FIELDS = frozenset(
@@ -213,8 +214,10 @@ def contains(state: State, container: Any, key: Any) -> None:
     return use(state, container)
 
 
-def set_item(state: State, container: Any, key: Any) -> None:
+def set_item(state: State, container: Any, key: Any, value: Any = None) -> None:
     use(state, key)
+    if type(key) is slice:
+        iterate(state, value)
     base = kinds.native_base(type(container))
     if kinds.is_numpy(container, "ndarray") or not state.is_writable(container):
         mutate(state, container)
@@ -250,6 +253,7 @@ def measure(state: State, obj: Any) -> None:
 def iterate(state: State, obj: Any) -> None:
     """Native code is about to look at the items of `obj`, but not inside them."""
     obj = _unwrapped(obj)
+    state.conversions(type(obj))
     if id(obj) not in state.external:
         return
     base = kinds.native_base(state.class_of(obj))
@@ -266,6 +270,8 @@ def iterate(state: State, obj: Any) -> None:
 
 
 def _is_stable(obj: Any, base: type) -> bool:
+    if kinds.is_numpy(obj, "void"):  # a row of a structured array is a view of it
+        return False
     return (
         base in _STABLE
         or issubclass(base, tuple)
@@ -281,7 +287,7 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
     todo, seen = [obj], set()
     while todo:
         item = todo.pop()
-        if type(item) in kinds.ATOMS or issubclass(type(item), float):
+        if type(item) in kinds.ATOMS or kinds.is_float(item):
             if pin:
                 state.numbers.pin(item)
         elif id(item) not in seen and not kinds.is_tensor(item):
@@ -291,6 +297,8 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
                 todo += gc.get_referents(item)
             elif type(item) in _BINDERS:
                 todo += _bound_for_native_code(state, item)
+            elif type(item) in _BOUND_METHODS and _shows_its_parts(type(item.__self__)):
+                todo.append(item.__self__)
     return None
 
 

@@ -202,7 +202,10 @@ def _subscript(at: "Cursor", container: Any, key: Any, value: Any = MISSING) -> 
         torch_calls.check_index(key)
         objects.use(at.state, [key, value] if storing else key)
     elif not objects.is_python(at.state, container, "__setitem__" if storing else "__getitem__"):
-        (objects.set_item if storing else objects.get_item)(at.state, container, key)
+        if storing:
+            objects.set_item(at.state, container, key, value)
+        else:
+            objects.get_item(at.state, container, key)
 
 
 def _get_item(at: "Cursor", instruction: dis.Instruction) -> None:
@@ -218,7 +221,6 @@ def _get_slice(at: "Cursor", instruction: dis.Instruction) -> None:
 
 
 def _set_slice(at: "Cursor", instruction: dis.Instruction) -> None:
-    objects.iterate(at.state, at.peek(4))
     _subscript(at, at.peek(3), slice(at.peek(2), at.peek(1)), at.peek(4))
 
 

@@ -22,6 +22,11 @@ from paceline.replay.trace.inputs import Inputs
 from paceline.replay.trace.numbers import Numbers
 
 _MOST_READS = 2_000_000
+_CONVERSIONS = tuple(
+    f"__{name}__"
+    for name in """bool len iter reversed contains getitem format str repr eq ne lt le gt ge hash
+    float int index abs round call""".split()
+)
 _WRAPPED = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinFunctionType: ("__self__",),
@@ -70,6 +75,7 @@ class State:
         self._mutated: dict[int, Where | None] = {}
         self._found: dict[tuple[type, str, bool], Any] = {}
         self._vetted: set[type] = set()
+        self._converted: set[type] = set()
         self._typed: set[int] = {id(root)}  # the signature has the root's class
         self._dicts: dict[int, dict[str, Any] | None] = {}
         self._argument_dicts = {id(kinds.instance_dict(item)) for item in arguments.containers}
@@ -82,7 +88,7 @@ class State:
     def adopt(self, obj: Any) -> None:
         """Note that `obj`, and whatever it holds immutably, existed before the call."""
         cls = type(obj)
-        if cls is float or (cls not in kinds.CONTAINERS and issubclass(cls, float)):
+        if cls is float or (cls not in kinds.CONTAINERS and kinds.is_float(obj)):
             self.numbers.constant(obj)
         elif cls not in kinds.ATOMS and id(obj) not in self.external:
             self.external[id(obj)] = obj
@@ -170,6 +176,13 @@ class State:
             if kinds.is_mutable_class(cls) and Tensor not in cls.__mro__:
                 self.read(Place(type, (obj,)))
         return cls
+
+    def conversions(self, cls: type) -> None:
+        """Guard the special methods that native code would call, lest a class gain one."""
+        if cls not in self._converted:
+            self._converted.add(cls)
+            for name in _CONVERSIONS if kinds.is_mutable_class(cls) else ():
+                self.lookup(cls, name)
 
     def dict_of(self, obj: Any) -> dict[str, Any] | None:
         """The attributes of an external object."""
