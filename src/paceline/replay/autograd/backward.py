@@ -48,26 +48,18 @@ def run(
     wanted: tuple[bool, ...],
     ends: Ends,
     make_joint: MakeJoint,
+    batched: Differentiate | None = None,
 ) -> list[Tensor | None]:
-    """The gradient of each of the segment's leaves. Only `create_graph` needs `ends`."""
+    """The gradient of each of the segment's leaves. Only `create_graph` needs `ends`.
 
-    def run_on(grads: Grads, batched: Differentiate | None) -> list[Tensor | None]:
-        return _run(segment, call, grads, wanted, ends, make_joint, batched)
-
-    if torch.is_grad_enabled() and batching.is_needed(grads):
-        return batching.on_plain_tensors(grads, segment.gradients, run_on)
-    return run_on(grads, None)
-
-
-def _run(
-    segment: Segment,
-    call: Call,
-    grads: Grads,
-    wanted: tuple[bool, ...],
-    ends: Ends,
-    make_joint: MakeJoint,
-    batched: Differentiate | None,
-) -> list[Tensor | None]:
+    A pass under `vmap` comes back here with plain `grads`, and `batched` to differentiate them.
+    """
+    if not batched and torch.is_grad_enabled() and batching.is_needed(grads):
+        return batching.on_plain_tensors(
+            grads,
+            segment.gradients,
+            lambda plain, inner: run(segment, call, plain, wanted, ends, make_joint, inner),
+        )
     given = [grad for grad in grads if grad is not None]
     roots = tuple(ends)[len(segment.leaves) :]
     key = None

@@ -68,8 +68,7 @@ def call(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
     args, at.feeds_native = bound, True
     special = _SPECIAL.get(native)
     if special is not None:
-        if at.hides_arguments:
-            raise Refusal(f"unpacks an iterator into {native}; unpack a list")
+        at.require_arguments(native)
         return special(at, args, kwargs)
     is_method = native.name and natives.effect(native) in (None, Effect.PURE)
     if is_method and native.owner in _CONTAINER_OWNERS:
@@ -121,7 +120,7 @@ def _check_pure(native: Native, args: list[Any], kwargs: Kwargs) -> None:
 
 def _check_callback(item: Any, takes_classes: bool) -> None:
     """Native code may call `item` where no instruction shows it."""
-    while type(item) in (functools.partial, types.MethodType):
+    while type(item) in objects.BINDERS:
         item = item.func if type(item) is functools.partial else item.__func__
     if not callable(item) or type(item) is types.FunctionType:
         return
@@ -131,16 +130,16 @@ def _check_callback(item: Any, takes_classes: bool) -> None:
     elif isinstance(getattr(type(item), "__call__", None), types.FunctionType):  # noqa: B004
         return
     native, bound = natives.identify(item, [])
-    harmless = natives.effect(native) not in (None, Effect.LOOKS_UP) or item is len
-    if natives.effect(native) is Effect.TORCH and native.name in torch_calls.CHECKED:
+    effect = natives.effect(native)
+    harmless = effect not in (None, Effect.LOOKS_UP) or item is len
+    if effect is Effect.TORCH and native.name in torch_calls.CHECKED:
         raise Refusal(f"hands {native} to native code; call it in a comprehension")
     if not harmless or any(type(part) in kinds.CONTAINERS for part in bound):
         raise Refusal(natives.reason(native))
 
 
 def _look_up(at: "Cursor", function: Any, args: list[Any], kwargs: Kwargs) -> None:
-    if at.hides_arguments:
-        raise Refusal(f"unpacks an iterator into {function.__name__}; unpack a list")
+    at.require_arguments(getattr(function, "__name__", function))
     if getattr(function, "__self__", None) is (args[0] if args else MISSING):
         args = args[1:]
     for item in (*args, *kwargs.values()):

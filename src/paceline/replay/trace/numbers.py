@@ -58,7 +58,8 @@ class Numbers:
                 self._from_reads.add(slot)
             if kinds.is_float(result):
                 self.bind(result, slot)
-                self._keep_real(function, operands, args)
+                if slot not in self._from_reads:  # or Adam's corrections would be worked out twice
+                    self._keep_real(function, args)
             else:
                 self._recorder.pin(slot)
 
@@ -67,11 +68,9 @@ class Numbers:
             arg.slot in self._from_reads or arg.slot in self._recorder.read_at
         )
 
-    def _keep_real(self, function: Any, operands: Sequence[Any], args: list[Any]) -> None:
-        """A negative base would make a power complex. Numbers read from tensors are not checked,
-        since that would mean working out each of Adam's corrections twice."""
-        is_power = function in (operator.pow, pow) and type(operands[1]) is not int
-        if is_power and not any(map(self._is_read, args)):
+    def _keep_real(self, function: Any, args: list[Any]) -> None:
+        """A negative base would make a power complex."""
+        if function in (operator.pow, pow) and type(args[1]) is not int:
             self._recorder.pin(self._recorder.compute(_is_real_power, args, True))
 
     def offer(self, arguments: Sequence[Any]) -> Offer | None:

@@ -20,7 +20,7 @@ _NATIVE_METHODS = (
     types.MethodDescriptorType,
     types.BuiltinFunctionType,
 )
-_BINDERS = (functools.partial, types.MethodType)
+BINDERS = (functools.partial, types.MethodType)
 _BOUND_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _LARGEST_ARRAY = 1 << 16
 # What a tensor's guarded metadata decides, or what is an operation in disguise.
@@ -295,7 +295,7 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
             iterate(state, item)
             if _shows_its_parts(kinds.native_base(type(item))):
                 todo += gc.get_referents(item)
-            elif type(item) in _BINDERS:
+            elif type(item) in BINDERS:
                 todo += _bound_for_native_code(state, item)
             elif type(item) in _BOUND_METHODS and _shows_its_parts(type(item.__self__)):
                 todo.append(item.__self__)
@@ -305,7 +305,7 @@ def use(state: State, obj: Any, pin: bool = True) -> None:
 def _bound_for_native_code(state: State, function: Any) -> list[Any]:
     """The arguments that calling it would add, unless a Python function gets them."""
     bound: list[Any] = []
-    while type(function) in _BINDERS:
+    while type(function) in BINDERS:
         if type(function) is functools.partial:
             state.contents(function.keywords)
             bound += (function.args, function.keywords)

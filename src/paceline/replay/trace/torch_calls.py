@@ -40,8 +40,8 @@ def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) 
 
 
 def _check(at: "Cursor", name: str, args: list[Any], everything: list[Any]) -> None:
-    if at.hides_arguments and name in CHECKED:
-        raise Refusal(f"unpacks an iterator into {name or 'a constructor'}; unpack a list")
+    if name in CHECKED:
+        at.require_arguments(name or "a constructor")
     if name in _CONSTRUCTORS and any(map(_holds_tensors, everything)):
         raise Refusal("builds a tensor from a list of tensors; use torch.stack")
     if name in _SHARE_ARRAYS:

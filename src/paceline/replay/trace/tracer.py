@@ -208,6 +208,10 @@ class Cursor:
         """Call back with the result of the current instruction."""
         self._then, self._operands = callback, operands
 
+    def require_arguments(self, callee: object) -> None:
+        if self.hides_arguments:
+            raise Refusal(f"unpacks an iterator into {callee}; unpack a list")
+
     def get_attribute(self, obj: Any, name: str) -> None:
         state = self.state
         if (id(obj), name) not in state.followed:
