@@ -155,15 +155,15 @@ def an_environment_variable():
     return None, read, lambda held: os.environ.update(PACELINE_TEST_SCALE="3")
 
 
-def a_cache(unpacked=tuple):
+def a_cache(unpacked=tuple, keys="k"):
     source = [2]
-    cached = functools.cache(lambda *keys: source[0] if keys else 2)
+    cached = functools.cache(lambda *given: source[0] if len(given) == len(keys) else 2)
 
     def change(held):
         source.insert(0, 3)
         cached.cache_clear()
 
-    return None, lambda held: cached(*unpacked("k")), change
+    return None, lambda held: cached(*unpacked(keys)), change
 
 
 def a_weak_reference():
@@ -283,6 +283,7 @@ GUARDED = {
     ),
     "name of a class": case(lambda: [torch.Tensor], lambda c: len(str(c[0])), set_item(0)),
     "cache": a_cache,
+    "cache given nothing": lambda: a_cache(keys=""),
     "mapped partial": case(
         lambda: [2], lambda c: sum(map(functools.partial(operator.getitem, c), [0])), set_item(0)
     ),
