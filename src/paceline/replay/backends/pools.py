@@ -167,7 +167,6 @@ def discard(pool: Pool) -> None:
 
 def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
     """Before a call runs as written and needs about `expected` bytes outside the pools."""
-    global _recapture_seconds
     if expected >= LARGE and warming is not None:
         _warming[warming] = _calls
     if not _streams or (expected < LARGE and warming is None):
@@ -177,16 +176,19 @@ def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
     # A call that is new may need far more than expected, so on a tight card it gets everything.
     feared = expected if warming is None else max(expected, held)
     if held and (is_wasteful or not all(has_room(device, feared) for device, _ in _streams)):
-        _recapture_seconds += cost
-        release()
+        _evict(cost)
 
 
 def make_way(expected: int) -> None:
     """Before a call that runs as written only to be checked, and so must not raise the peak."""
-    global _recapture_seconds
     if (cost := way_seconds(expected)) and _can_afford(cost):
-        _recapture_seconds += cost
-        release()
+        _evict(cost)
+
+
+def _evict(seconds: float) -> None:
+    global _recapture_seconds
+    _recapture_seconds += seconds
+    release()
 
 
 def way_seconds(expected: int) -> float:
