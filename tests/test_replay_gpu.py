@@ -9,7 +9,7 @@ from replaying import STEPS, Net, batch, compare, enabled, entry, train
 from torch import nn
 
 from paceline.replay import audit, ledger, timing
-from paceline.replay.backends import capture, pools
+from paceline.replay.backends import capture, eviction, pools
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -83,8 +83,8 @@ def test_a_script_that_only_just_fits_still_finishes(slack):
 
 
 def test_graphs_make_way_for_a_model_that_runs_as_written(monkeypatch):
-    monkeypatch.setattr(pools, "_recapture_seconds", pools._RECAPTURE_SECONDS - 0.5)
-    monkeypatch.setattr(pools, "_RECAPTURE_SHARE", 0)
+    monkeypatch.setattr(eviction, "_recapture_seconds", eviction._RECAPTURE_SECONDS - 0.5)
+    monkeypatch.setattr(eviction, "_RECAPTURE_SHARE", 0)
 
     class Skipped(nn.Sequential):
         pass

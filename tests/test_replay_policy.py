@@ -16,7 +16,7 @@ from torch import nn
 import paceline
 from paceline.replay import audit, ledger, patch, recorder, recording, skipping, timing, tracks
 from paceline.replay.autograd import link
-from paceline.replay.backends import pools
+from paceline.replay.backends import eviction
 from paceline.replay.engine import ENGINE
 from paceline.replay.trace import opcodes, tracer
 from paceline.replay.variant import Variant
@@ -93,7 +93,7 @@ def test_a_close_win_outlasts_a_slow_spell_and_is_seldom_timed_again(clock):
 
 def test_graphs_make_way_for_each_audit_and_each_later_timing(clock, monkeypatch):
     ways = []
-    monkeypatch.setattr(pools, "make_way", ways.append)
+    monkeypatch.setattr(eviction, "make_way", ways.append)
     monkeypatch.setattr(audit, "_TIME_SHARE", 1e9)
     clock.replay = 0.003
     with enabled("auto"):
@@ -172,7 +172,7 @@ def test_a_second_look_that_would_evict_graphs_waits_until_that_is_cheap(clock, 
         return record(call, root, *rest)
 
     monkeypatch.setattr(recording, "record", counted)
-    monkeypatch.setattr(pools, "eviction_seconds", lambda expected: 2.0)
+    monkeypatch.setattr(eviction, "room_seconds", lambda expected: 2.0)
     monkeypatch.setattr(tracks, "time", clock)
     with enabled("auto"):
         model = Talkative()

@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.replay import casts, compat, ledger, recording, skipping
-from paceline.replay.backends import pools
+from paceline.replay.backends import eviction, pools
 from paceline.replay.refusal import Refusal, Where, blame, internal, is_users
 from paceline.replay.region import Region
 
@@ -56,7 +56,7 @@ class Engine:
     def forget(self) -> None:
         self._slots.clear()
         casts.reset()
-        pools.reset()
+        eviction.reset()
 
     def call(
         self, kind: str, root: Any, function: Callable[..., Any], args: Any, kwargs: Any

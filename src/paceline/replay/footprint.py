@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from paceline.replay.backends import pools
+from paceline.replay.backends import eviction, pools
 from paceline.replay.signature import Arguments
 from paceline.replay.tape import Tape
 
@@ -21,7 +21,7 @@ class Footprint:
         self._per_element = {False: 0.0, True: 0.0}  # bytes, by grad mode
         self._most = {False: 0, True: 0}
         self._measured = {False: 0, True: 0}
-        self._habit = pools.Habit()
+        self._habit = eviction.Habit()
 
     def note(self, arguments: Arguments | None, taken: int) -> None:
         grad = torch.is_grad_enabled()
@@ -41,19 +41,19 @@ class Footprint:
         return int(self._per_element[grad] * _elements(arguments))
 
     def make_room(self, arguments: Arguments | None, warming: int | None) -> None:
-        is_rare = self._habit.is_rare() or warming is not None
-        pools.make_room(self._expected(arguments), warming, is_rare)
+        expected = self._expected(arguments)
+        eviction.make_room(expected, warming, self._habit.is_rare(expected) or warming is not None)
 
     def make_way(self, arguments: Arguments) -> None:
-        pools.make_way(self._expected(arguments))
+        eviction.make_way(self._expected(arguments))
 
     def way_seconds(self, arguments: Arguments) -> float:
         """The time to capture again the graphs that would make way for an audit or a rematch."""
-        return pools.way_seconds(self._expected(arguments))
+        return eviction.way_seconds(self._expected(arguments))
 
-    def eviction_seconds(self, arguments: Arguments) -> float:
+    def room_seconds(self, arguments: Arguments) -> float:
         """The time to capture again the graphs that would make way for a recording."""
-        return pools.eviction_seconds(self._expected(arguments))
+        return eviction.room_seconds(self._expected(arguments))
 
     def has_room_for_backward(self, arguments: Arguments, tape: Tape, inputs: list[Any]) -> bool:
         """A replayed call keeps all its activations to the end of its backward pass, beside

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from paceline import tracebacks
 from paceline.replay import casts, compat, one_gpu, skipping
-from paceline.replay.backends import pools
+from paceline.replay.backends import eviction, pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.settings import Settings
 
@@ -38,7 +38,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
         _patched.add("torch")
         _replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
         _replace(torch, "clear_autocast_cache", casts.end_block)
-        _replace(torch.cuda, "empty_cache", pools.empty_cache_for_script)
+        _replace(torch.cuda, "empty_cache", eviction.empty_cache_for_script)
         _patch_optimizers()
         _patch_data_parallel()
         _watch_for_graphs()

@@ -107,7 +107,7 @@ class Region:
             if track.calls == 1:
                 objection = track.refusal or (TOO_VARIED if self._tracks.are_many() else None)
         else:
-            upset = self._footprint.eviction_seconds(call.arguments) if track.refusal else 0.0
+            upset = self._footprint.room_seconds(call.arguments) if track.refusal else 0.0
             if (objection := self._tracks.objection(track, miss, upset)) is None:
                 return self._record(call)
         if objection is not None:

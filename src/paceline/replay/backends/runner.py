@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat
-from paceline.replay.backends import capture, loop, pools
+from paceline.replay.backends import capture, eviction, loop, pools
 from paceline.replay.refusal import Refusal, first_line
 from paceline.replay.tape import Tape
 
@@ -86,7 +86,7 @@ class Runner:
         found = stream.find(self, key, self._leases)
         is_steady = found is not None
         if found is None:
-            if self._owner is not None and not pools.is_calm(self.peak_bytes, self._owner):
+            if self._owner is not None and not eviction.is_calm(self.peak_bytes, self._owner):
                 return self._loop(inputs, False)
             found = self._capture(inputs, resident, key, stream)
             if found is None:
@@ -105,7 +105,7 @@ class Runner:
     ) -> tuple[pools.Pool, capture.Program] | None:
         if stream.count(self) >= _MOST_PROGRAMS:
             return None
-        if pools.is_thrashing():
+        if eviction.is_thrashing():
             raise Refusal(NO_ROOM)
         pools.release(everything=False)
         while True:
