@@ -640,3 +640,15 @@ def test_an_audit_catches_what_the_guards_miss(monkeypatch, capsys):
         assert entry("Net").replayed < 10
         model.scale = 0
         assert torch.equal(model(batch("cpu")), model.last.bias.expand(5, 3))
+
+
+def test_an_audit_reports_other_operations_even_if_they_pin_a_float(monkeypatch, capsys):
+    def extra(self, hidden, scale):
+        return hidden.sin() if self.bends and scale > 0 else hidden * scale
+
+    monkeypatch.setattr(reads.Reads, "differences", lambda self: [])
+    with enabled():
+        model = Net(extra)
+        model.bends = False
+        train(model, "cpu", lambda i: setattr(model, "bends", i > 7), args=lambda i: [1.5 + i])
+        assert "WARNING: Net changed in a way that no guard saw" in capsys.readouterr().err

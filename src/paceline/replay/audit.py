@@ -28,7 +28,8 @@ def is_due(variant: Variant, is_thrifty: bool) -> bool:
 def is_special(old: Recording, new: Recording) -> bool:
     """Whether a changing float had a value, such as a default, that torch treats in its own way."""
     before, after = (sum(len(c.expectations) for c in made.lookaheads) for made in (old, new))
-    return after > before
+    ran, runs = ([step[0] for step in _steps(made.tape)] for made in (old, new))
+    return after > before and ran == runs
 
 
 def difference(old: Recording, new: Recording) -> str | None:
