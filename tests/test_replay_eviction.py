@@ -76,12 +76,12 @@ def test_only_a_full_card_frees_graphs_beyond_the_budget(card):
     assert not card.stream.leasable and eviction.is_thrashing()
 
 
-def test_a_full_batch_just_after_a_short_one_is_no_habit():
+def test_a_habit_takes_three_recent_calls_and_does_not_cover_a_far_larger_one():
     habit, seen = eviction.Habit(), []
-    for size in (400, 1600, 1600, 400, 1600):
+    for size in (400, 400, 400, 1600, 1600, 1600, 400, 1600):
         pools.count_call()
         seen.append(habit.is_rare(size))
-    assert seen == [True, True, False, False, False]
+    assert seen == [True, True, False, True, True, False, False, False]
     for _ in range(20):
         pools.count_call()
     assert habit.is_rare(400)

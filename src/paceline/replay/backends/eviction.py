@@ -11,6 +11,7 @@ from paceline.replay.backends import pools
 
 _SLIGHT = 32 << 20
 _RECENT_CALLS = 16
+_HABIT_REPEATS = 2  # one may be chance, such as the short last batches of two loaders
 _STALE_CALLS = 8  # two or three steps of a plain loop
 _RECAPTURE_SECONDS, _RECAPTURE_SHARE = 15.0, 0.03
 
@@ -21,13 +22,15 @@ class Habit:
     def __init__(self) -> None:
         self._last = -_RECENT_CALLS - 1
         self._size = 0
+        self._repeats = 0
 
     def is_rare(self, size: int = 0) -> bool:
         """Something far larger than the recent ones, as after a short last batch, is rare too."""
         since, self._last = pools.calls - self._last, pools.calls
         usual = self._size if since <= _RECENT_CALLS else -1
         self._size = max(size, usual)
-        return size > 2 * usual
+        self._repeats = 0 if size > 2 * usual else self._repeats + 1
+        return self._repeats < _HABIT_REPEATS
 
 
 class _Idle(NamedTuple):
