@@ -112,17 +112,20 @@ def masked(self, x):
 
 
 @pytest.mark.parametrize("function", [OWN_RESULT["feeds another"], masked])
-def test_an_operand_whose_data_is_rebound_after_it_was_returned(device, function):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_operand_whose_data_is_rebound_after_it_was_returned(device, function, transposed):
+    """A replay keeps the recorded layout, and a product's order of sums can depend on layout."""
+
     def scenario(device):
         model = Layers(function).to(device)
         for step in range(STEPS):
             early, late = model(batch(device))
             if step % 3:
-                early.data = early.data.T.contiguous().T / 2
+                early.data = (early.data.T.contiguous().T if transposed else early.data) / 2
             late.sum().backward()
         return model
 
-    compare(scenario, device, "Layers")
+    compare(scenario, device, "Layers", 1e-13 if transposed else 0)
 
 
 JOINS = [torch.add, torch.mul, lambda a, b: a, lambda a, b: a * b.detach()]
