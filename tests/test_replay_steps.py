@@ -207,3 +207,22 @@ def test_a_schedule_that_moves_momentum_too(device, name):
         return train(model, device, lambda s: s and schedule.step(), steps=24, optimizer=optimizer)
 
     compare(scenario, device, name, dtype=torch.float32)
+
+
+def test_a_whole_step_says_that_its_parameters_were_replaced(device):
+    @paceline.replay
+    def whole(model, x):
+        model.zero_grad()
+        model(x).square().sum().backward()
+
+    def scenario(device):
+        model = Net().to(device)
+        for number in range(30):
+            if number == 8:
+                doubled = {name: 2 * value for name, value in model.state_dict().items()}
+                model.load_state_dict(doubled, assign=True)
+            whole(model, batch(device))
+        return model
+
+    compare(scenario, device, "Net", share=0.3)
+    assert "a tensor that has been replaced" in entry("whole").reason

@@ -71,6 +71,11 @@ class Inputs:
     def position(self, tensor: Tensor) -> int | None:
         return self._positions.get(id(tensor))
 
+    def origin(self, tensor: Tensor) -> str:
+        """For a refusal: an input that may be another object at each call."""
+        is_argument = self._positions[id(tensor)] < self.sources.arguments
+        return "a tensor that it is given" if is_argument else "a tensor that has been replaced"
+
     def add_known(self, tensor: Tensor) -> None:
         position = self.position(tensor)
         if position is not None:

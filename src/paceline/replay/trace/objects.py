@@ -119,11 +119,13 @@ def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> N
             state.item(state.dict_of(tensor), name)
         elif position is not None and found is MISSING:
             if name in vars(tensor):
-                raise Refusal(f"reads `{name}`, which was set on a tensor that it is given")
+                raise Refusal(f"reads `{name}`, which was set on {state.inputs.origin(tensor)}")
             state.inputs.sources.absent.add((position, name))
     elif name in _TENSOR_FIELDS or (position is None and name in ("grad", "grad_fn", "__dict__")):
         pass
-    elif name == "grad" and id(tensor) in state.external:
+    elif name == "grad":
+        if id(tensor) not in state.external:
+            raise Refusal(f"reads `grad` of {state.inputs.origin(tensor)}")
         state.read(places.field(tensor, "grad"), moves=True)
     elif name == "__dict__" and id(tensor) in state.external:
         state.dict_of(tensor)
@@ -145,7 +147,7 @@ def set_attribute(state: State, obj: Any, name: str, value: Any) -> None:
         return None  # a property, traced in its turn
     if not state.is_writable(obj):
         if kinds.is_tensor(obj) and state.inputs.position(obj) is not None:
-            raise Refusal(f"sets `{name}` on a tensor that it is given")
+            raise Refusal(f"sets `{name}` on {state.inputs.origin(obj)}")
     elif isinstance(obj, type) and not is_field:
         state.write(Target(places.item(kinds.class_dict(obj), name), places.store_field, obj, name))
     elif type(found) is types.MemberDescriptorType:

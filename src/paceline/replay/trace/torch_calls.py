@@ -92,7 +92,7 @@ def backward(at: "Cursor", args: list[Any], kwargs: dict[str, Any]) -> None:
             at.tracer.recorder.slot_of(leaf)
             continue
         if not state.is_external(leaf):
-            raise Refusal("calls backward into a tensor that it is given")
+            raise Refusal(f"calls backward into {state.inputs.origin(leaf)}")
         for name in (compat.TENSOR_HOOKS, compat.ACCUMULATION_HOOKS):
             hooks = state.read(places.field(leaf, name))
             if hooks:
