@@ -14,3 +14,32 @@ def pytest_collection_modifyitems(items):
         if not torch.cuda.is_available():
             for item in on_gpu:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that only the region moves: by `plain` as written, and by `replay` replayed."""
+    from paceline.replay import timing
+    from paceline.replay.variant import Variant
+
+    class Clock:
+        now, plain, replay = 0.0, 0.004, 0.001
+
+        def perf_counter(self):
+            return self.now
+
+    fake = Clock()
+    monkeypatch.setattr(timing, "time", fake)
+    end_forward, replay = timing.Sample.end_forward, Variant.replay
+
+    def replayed(variant, inputs, arguments, sample):
+        fake.now += fake.replay - fake.plain
+        return replay(variant, inputs, arguments, sample)
+
+    def ended(sample):
+        fake.now += fake.plain
+        end_forward(sample)
+
+    monkeypatch.setattr(Variant, "replay", replayed)
+    monkeypatch.setattr(timing.Sample, "end_forward", ended)
+    return fake

@@ -4,8 +4,11 @@ import types
 
 import pytest
 import torch
+from replaying import enabled, entry
+from torch import nn
 
 from paceline.replay.backends import eviction, pools
+from paceline.replay.footprint import Footprint
 
 MIB = 1 << 20
 
@@ -22,6 +25,7 @@ def card(monkeypatch):
     monkeypatch.setattr(pools, "has_room", lambda *args: card.has_room)
     monkeypatch.setattr(pools, "empty_cache", lambda: None)
     monkeypatch.setattr(eviction, "_recapture_seconds", 0.0)
+    monkeypatch.setattr(eviction, "_earned_seconds", 0.0)
     monkeypatch.setattr(eviction, "_RECAPTURE_SHARE", 0)
     return card
 
@@ -74,6 +78,42 @@ def test_only_a_full_card_frees_graphs_beyond_the_budget(card):
     card.has_room = False
     eviction.make_room(1600 * MIB, None, is_rare=False)
     assert not card.stream.leasable and eviction.is_thrashing()
+
+
+def test_only_set_up_spends_what_replay_has_saved_and_spends_it_once(card):
+    seconds = eviction._RECAPTURE_SECONDS + 1
+    costly = captured(card, seconds)
+    eviction.credit(1.5 * seconds / eviction._SET_UP_SHARE)
+    eviction.make_room(1600 * MIB, None, is_rare=True)
+    assert card.stream.leasable == [costly]
+    eviction.make_room(1600 * MIB, None, is_rare=True, sets_up=True)
+    assert not card.stream.leasable and not eviction.is_thrashing()
+    again = captured(card, seconds)
+    eviction.make_room(1600 * MIB, None, is_rare=True, sets_up=True)
+    assert card.stream.leasable == [again]
+
+
+def test_a_shape_that_comes_once_an_epoch_is_never_set_up_on_top_of_graphs(
+    card, clock, monkeypatch
+):
+    monkeypatch.setattr(Footprint, "_expected", lambda self, arguments: 1600 * MIB)
+    monkeypatch.setattr(eviction, "_RECAPTURE_SECONDS", 1.5)  # pays for one eviction
+    clock.plain, clock.replay = 0.4, 0.1
+    seen = []
+    with enabled("auto"):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
+        for _ in range(6):
+            for _ in range(25):
+                model(torch.ones(8, 4)).sum().backward()
+            card.stream.leasable.clear()
+            captured(card, seconds=1.0)
+            replayed = entry("Sequential").replayed
+            model(torch.ones(5, 4)).sum().backward()
+            seen.append((entry("Sequential").replayed > replayed, bool(card.stream.leasable)))
+            card.stream.leasable.clear()
+    first, recorded, timed, linked, *later = seen
+    assert [first, recorded, timed, linked] == [(False, False)] * 3 + [(True, False)]
+    assert later == [(True, True)] * 2
 
 
 def test_a_habit_takes_three_recent_calls_and_does_not_cover_a_far_larger_one():

@@ -14,43 +14,15 @@ from replaying import STEPS, Net, batch, compare, enabled, entry, train
 from torch import nn
 
 import paceline
-from paceline.replay import audit, ledger, patch, recorder, recording, skipping, timing, tracks
+from paceline.replay import audit, ledger, patch, recorder, recording, skipping, tracks
 from paceline.replay.autograd import link
 from paceline.replay.backends import eviction
 from paceline.replay.engine import ENGINE
 from paceline.replay.trace import opcodes, tracer
-from paceline.replay.variant import Variant
 
 
 def variants(model):
     return ENGINE._slots[id(model)].region._tracks.variants()
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """A clock that only the region moves: by `plain` as written, and by `replay` replayed."""
-
-    class Clock:
-        now, plain, replay = 0.0, 0.004, 0.001
-
-        def perf_counter(self):
-            return self.now
-
-    fake = Clock()
-    monkeypatch.setattr(timing, "time", fake)
-    end_forward, replay = timing.Sample.end_forward, Variant.replay
-
-    def replayed(variant, inputs, arguments, sample):
-        fake.now += fake.replay - fake.plain
-        return replay(variant, inputs, arguments, sample)
-
-    def ended(sample):
-        fake.now += fake.plain
-        end_forward(sample)
-
-    monkeypatch.setattr(Variant, "replay", replayed)
-    monkeypatch.setattr(timing.Sample, "end_forward", ended)
-    return fake
 
 
 def test_a_faster_replay_is_kept_and_its_times_reported(clock):

@@ -40,9 +40,10 @@ class Footprint:
             return self._most[grad]
         return int(self._per_element[grad] * _elements(arguments))
 
-    def make_room(self, arguments: Arguments | None, warming: int | None) -> None:
+    def make_room(self, arguments: Arguments | None, warming: int | None, sets_up: bool) -> None:
         expected = self._expected(arguments)
-        eviction.make_room(expected, warming, self._habit.is_rare(expected) or warming is not None)
+        is_rare = self._habit.is_rare(expected) or warming is not None
+        eviction.make_room(expected, warming, is_rare, sets_up)
 
     def make_way(self, arguments: Arguments) -> None:
         eviction.make_way(self._expected(arguments))
@@ -67,9 +68,14 @@ class Footprint:
         return pools.has_room(tape.gpu.index, needed, reusing_idle=True)
 
     @contextlib.contextmanager
-    def room_for(self, arguments: Arguments | None, warming: int | None = None) -> Iterator[None]:
-        """`warming` identifies a call that is on its way to being replayed."""
-        self.make_room(arguments, warming)
+    def room_for(
+        self, arguments: Arguments | None, warming: int | None = None, sets_up: bool = False
+    ) -> Iterator[None]:
+        """`warming` identifies a call that may be on its way to being replayed.
+
+        With `sets_up` it surely is: it is being recorded or timed.
+        """
+        self.make_room(arguments, warming, sets_up)
         grad = torch.is_grad_enabled()
         wanted = warming is not None or self._measured[grad] < _MEASURED_CALLS
         measures = wanted and torch.cuda.is_initialized()

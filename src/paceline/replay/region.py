@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from paceline.replay import audit, compat, recording, signature
-from paceline.replay.backends import loop, pools, runner
+from paceline.replay.backends import eviction, loop, pools, runner
 from paceline.replay.footprint import Footprint
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Miss
@@ -142,7 +142,7 @@ class Region:
         self, call: _Call, changing: frozenset[Hashable]
     ) -> tuple[Any, Recording | Refusal, float]:
         begun, caller = time.perf_counter(), call.caller
-        with self._footprint.room_for(call.arguments, id(call.track)):
+        with self._footprint.room_for(call.arguments, id(call.track), sets_up=True):
             result, made = recording.record(caller.traced, caller.root, call.arguments, changing)
         cost = time.perf_counter() - begun
         self._charge(cost)
@@ -189,7 +189,7 @@ class Region:
             tape = variant.recording.tape
             if not self._footprint.has_room_for_backward(call.arguments, tape, inputs):
                 raise Refusal(runner.NO_ROOM)
-            self._footprint.make_room(call.arguments, id(track))
+            self._footprint.make_room(call.arguments, id(track), sets_up=True)
         begun = time.perf_counter()
         call.caller.has_begun = True
         result, ran = variant.replay(inputs, call.arguments, sample)
@@ -199,6 +199,7 @@ class Region:
         setup = variant.take_setup() + (0.0 if was_ready else time.perf_counter() - begun)
         self._charge(setup)
         self._tracks.debt -= variant.saving
+        eviction.credit(variant.saving)
         variant.cost += 0.0 if variant.audits else setup
         entry.replayed += 1
         entry.backend = "cuda-graph" if ran.in_graph else entry.backend or "loop"
@@ -209,7 +210,10 @@ class Region:
         return result
 
     def _time_as_written(self, call: _Call, sample: Sample) -> Any:
-        with self._footprint.room_for(call.arguments, id(call.track)), no_collection():
+        with (
+            self._footprint.room_for(call.arguments, id(call.track), sets_up=True),
+            no_collection(),
+        ):
             first_node = compat.next_sequence_nr()
             sample.begin_forward()
             result = call.caller.as_written(False)

@@ -1,7 +1,8 @@
 """When idle graphs give up their memory for a call that runs as written.
 
 Such a call cannot use the pools, so its memory comes on top of theirs. Freeing them costs the time
-to capture their tapes again, which is drawn from a budget.
+to capture their tapes again, which is drawn from a budget. The few calls that set up a replay draw
+first on what replay has saved, since for a rare shape they come epochs apart and each frees anew.
 """
 
 import time
@@ -14,6 +15,7 @@ _RECENT_CALLS = 16
 _HABIT_REPEATS = 2  # one may be chance, such as the short last batches of two loaders
 _STALE_CALLS = 8  # two or three steps of a plain loop
 _RECAPTURE_SECONDS, _RECAPTURE_SHARE = 15.0, 0.03
+_SET_UP_SHARE = 0.25  # of the time that replay has saved
 
 
 class Habit:
@@ -41,10 +43,16 @@ class _Idle(NamedTuple):
 _warming: dict[int, int] = {}  # by owner: when it last ran a large call as written
 _started = time.perf_counter()
 _recapture_seconds = 0.0
+_earned_seconds = 0.0
 _emptying = Habit()
 
 
-def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
+def credit(saved: float) -> None:
+    global _earned_seconds
+    _earned_seconds += _SET_UP_SHARE * saved
+
+
+def make_room(expected: int, warming: int | None, is_rare: bool, sets_up: bool = False) -> None:
     """Before a call runs as written and needs about `expected` bytes outside the pools."""
     is_large = expected >= pools.LARGE
     if is_large and warming is not None:
@@ -60,7 +68,11 @@ def make_room(expected: int, warming: int | None, is_rare: bool) -> None:
         _evict()
     elif is_rare and is_large:
         # A call that adds little still need not add it to graphs that another phase left behind.
-        _evict_if_affordable(0 if pools.is_much(expected, held) else _STALE_CALLS)
+        unused_for = 0 if pools.is_much(expected, held) else _STALE_CALLS
+        if sets_up and _spend_earnings(_idle(unused_for).seconds):
+            pools.release(unused_for=unused_for)
+        else:
+            _evict_if_affordable(unused_for)
 
 
 def make_way(expected: int) -> None:
@@ -113,6 +125,14 @@ def _idle(unused_for: int = 0) -> _Idle:
 def _can_afford(seconds: float) -> bool:
     allowed = _RECAPTURE_SECONDS + _RECAPTURE_SHARE * (time.perf_counter() - _started)
     return _recapture_seconds + seconds <= allowed
+
+
+def _spend_earnings(seconds: float) -> bool:
+    global _earned_seconds
+    if seconds > _earned_seconds:
+        return False
+    _earned_seconds -= seconds
+    return True
 
 
 def _evict_if_affordable(unused_for: int = 0) -> None:
