@@ -283,6 +283,7 @@ def is_replica(module: torch.nn.Module) -> bool:
 
 TENSOR_HOOKS = "_backward_hooks"
 ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
+LEAF_SEQUENCE_NR = 2**64 - 1
 AccumulateGrad = _C._functions.AccumulateGrad
 PythonNode = _C._FunctionBase
 PYTHON_NODE_NAME = "torch._C._FunctionBase"
@@ -302,6 +303,10 @@ def bare_apply(function: Any) -> Any:
 
 def sequence_nr(node: Node) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def set_sequence_nr(node: Node, number: int) -> None:
+    node._set_sequence_nr(number)
 
 
 def will_execute(node: Node) -> bool:

@@ -15,8 +15,9 @@ from paceline.replay.autograd.claims import Claim, Stake
 from paceline.replay.autograd.handles import Handle, Tap, placeholder, saving_no_data
 from paceline.replay.autograd.progress import Progress
 from paceline.replay.autograd.saved import FREED, Call
+from paceline.replay.autograd.schedule import Renumbering, Schedule, Step, has_hooks
 from paceline.replay.autograd.template import Segment, Template
-from paceline.replay.compat import Edge
+from paceline.replay.compat import Edge, Node
 
 _MANY_PARAMETERS = 5
 
@@ -29,6 +30,9 @@ class _Use:
     inputs: list[Tensor]  # for higher orders: leaves as they are, and a tap for each other input
     stake: Stake
     claim: Claim | None  # if there is only one root
+    schedule: Schedule
+    seen_in: int = -1  # the last pass that looked for hooks
+    renumbering: weakref.ref[Renumbering] | None = None  # the running pass keeps it alive
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class _Wiring:
     tapped: list[list[int]]
     read: dict[int, int]  # the call's results that it may have saved, to their indices
     start: Progress
+    finished: list[int]  # the results of this and earlier segments that get their nodes next
 
 
 class Joint:
@@ -53,9 +58,13 @@ class Joint:
         index: dict[Edge, int] = dict(template.leaves)
         index.update({edge: inputs + i for edge, i in template.outputs.items()})
         self._hidden: list[Any] = []  # tensors that only pass gradients between segments
-        self._wirings = []
+        self._wirings: list[_Wiring] = []
+        self._schedule = Schedule(template)
         edges = {i: edge for edge, i in template.outputs.items()}
-        for segment in template.segments:
+        for segment in self._schedule.steps:
+            if not isinstance(segment, Segment):
+                self._wirings[-1].finished.append(index[segment])
+                continue
             below = {None, *segment.leaves}
             for root in segment.roots:
                 if root not in index:
@@ -72,6 +81,7 @@ class Joint:
                     [[i] for i in loose] + ([inner] if inner else []),
                     {i: at for i, at in (read or {}).items() if edges.get(i) in below},
                     Progress(segment),
+                    [],
                 )
             )
 
@@ -79,6 +89,7 @@ class Joint:
         """`outputs`, with gradients that lead to `inputs`."""
         tensors = [*inputs, *outputs, *itertools.starmap(placeholder, self._hidden)]
         nodes: list[weakref.ref[Any]] = []
+        claimed: dict[int, Claim] = {}
         with torch.enable_grad(), saving_no_data:
             for wiring in self._wirings:
                 given = [tensors[source] for source in wiring.sources]
@@ -90,12 +101,13 @@ class Joint:
                 refs = list(map(weakref.ref, claims))
                 stake = Stake(wiring.start, refs, nodes, call.news, len(call.orders))
                 only = claims[0] if len(claims) == 1 else None
-                use = _Use(wiring.segment, _tapped(given, wiring.tapped), stake, only)
+                held = _tapped(given, wiring.tapped)
+                use = _Use(wiring.segment, held, stake, only, self._schedule)
                 made = _replay(use, [tensors[result] for result in wiring.results], *given)
-                if only is None:
-                    made = map(_result, claims, made)
-                for result, tensor in zip(wiring.results, made, strict=True):
-                    tensors[result] = tensor
+                for result, tensor, claim in zip(wiring.results, made, claims, strict=True):
+                    tensors[result], claimed[result] = tensor, claim
+                for result in wiring.finished:
+                    tensors[result] = _result(claimed[result], tensors[result])
         return tensors[self._inputs : self._inputs + self._outputs]
 
 
@@ -131,6 +143,8 @@ class Replay(torch.autograd.Function):
         if seeded and any(wanted):
             ends = _ends(use) if torch.is_grad_enabled() else {}
             found = backward.run(use.segment, use.stake.call(), grads, wanted, ends, Joint)
+        if (renumbering := _renumbering(use)) is not None:  # by now the GPU has work to do
+            renumbering.place(use.segment, seeded, ctx.next_functions)
         if not compat.graph_is_kept():
             use.stake.free(seeded, wanted)
         return (None, None, *found)
@@ -148,12 +162,34 @@ class Result(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        _renumbering(ctx.next_functions[0][0].use)
         if torch.is_grad_enabled() and not compat.graph_is_kept():
             ctx.claim.handle.keep_for_this_pass()
         return None, grad
 
 
 _replay, _result, _tap = map(compat.bare_apply, (Replay, Result, Tap))
+
+
+def _renumbering(use: _Use) -> Renumbering | None:
+    """The call's first node to run in a pass makes one for them all, if any input has hooks."""
+    if use.seen_in != (pass_id := compat.backward_pass_id()):
+        nodes = list(use.stake.nodes())
+        found = None
+        if any(has_hooks(node.use.inputs) for node in nodes):
+            found = weakref.ref(Renumbering.begin(use.schedule, _by_step(nodes)))
+        for node in nodes:
+            node.use.seen_in, node.use.renumbering = pass_id, found
+    return use.renumbering() if use.renumbering else None
+
+
+def _by_step(replays: list[Any]) -> dict[Step, Node]:
+    nodes: dict[Step, Node] = {}
+    for node in replays:
+        nodes[node.use.segment] = node
+        for root, claim in node.stake.live():
+            nodes[node.use.segment.roots[root]] = claim.handle.node()
+    return nodes
 
 
 def _ends(use: _Use) -> backward.Ends:

@@ -46,7 +46,7 @@ class Stake:
     def live(self) -> Iterable[tuple[int, Claim]]:
         return ((root, claim) for root, ref in enumerate(self.claims) if (claim := ref()))
 
-    def _nodes(self) -> Iterable[Any]:
+    def nodes(self) -> Iterable[Any]:
         return (node for ref in self.siblings if (node := ref()) is not None)
 
     def call(self) -> Call:
@@ -62,7 +62,7 @@ class Stake:
     def _left(self) -> Call:
         """All that is left of it: a pass also visits lower segments' nodes, with no gradients."""
         pieces: dict[int, Piece] = {}
-        for stake in itertools.chain([self], (node.stake for node in self._nodes())):
+        for stake in itertools.chain([self], (node.stake for node in self.nodes())):
             for _, claim in stake.live():
                 if claim.call is not None:
                     return claim.call
@@ -78,9 +78,9 @@ class Stake:
         for root, claim in self.live():
             if self.progress.needs(root) == frozenset():
                 claim.reduce_to({})
-        others = (node for node in self._nodes() if node.stake.last_pass != self.last_pass)
+        others = (node for node in self.nodes() if node.stake.last_pass != self.last_pass)
         if not any(map(compat.will_execute, others)):
-            _shrink([node.stake for node in self._nodes()])
+            _shrink([node.stake for node in self.nodes()])
 
 
 def _shrink(stakes: list[Stake]) -> None:

@@ -48,12 +48,12 @@ class Handle:
     def __init__(self, ctx: Any, result: Tensor) -> None:
         """Call it in the node's forward, under `saving_no_data`."""
         ctx.save_for_backward(result)
-        self._node = weakref.ref(ctx)
+        self.node = weakref.ref(ctx)
         self._last: Callable[[], Tensor | None] = lambda: None
 
     def tensor(self) -> Tensor | None:
         """None once the node has been freed."""
-        node = self._node()
+        node = self.node()
         try:
             return None if node is None else node.saved_tensors[0]
         except RuntimeError:

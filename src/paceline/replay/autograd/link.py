@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, scalars
-from paceline.replay.autograd import graph, template
+from paceline.replay.autograd import graph, schedule, template
 from paceline.replay.autograd.template import Saved, Template
 from paceline.replay.garbage import no_collection
 from paceline.replay.recording import Recording
@@ -25,6 +25,7 @@ class Linked:
     outputs: list[Any]  # of the run that linked it
     saved: list[Tensor]
     read: dict[int, int]  # the outputs that are saved as another operation's operand, to indices
+    crowds: list[list[int]]
 
 
 def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> Linked:
@@ -37,6 +38,8 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
         outputs = [run.env[slot] for slot in tape.outputs]
         distinct = sorted({*recording.guards.loose, *recording.hooked})
         linked = Template(outputs, leaves, distinct)
+        crowds = schedule.crowds(linked)
+        schedule.require_known_order(crowds, inputs)
         built = recording.results.build(private, outputs, given)
         tensors = [built[index] for index in recording.results.tensors]
         if graph.outline(tensors, linked.leaves.get) != recording.outline:
@@ -50,7 +53,7 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
     saved = [real.get(slot, t.data) for slot, t in zip(kept, run.saved, strict=True)]
     read = {tape.outputs.index(slot): i for (slot, is_read), i in run.indices.items() if is_read}
     whole = Tape(tape.inputs, tuple(run.ops), (*tape.outputs, *kept), tuple(run.values))
-    return Linked(whole, linked, plain, saved, read)
+    return Linked(whole, linked, plain, saved, read, crowds)
 
 
 class _Run:
