@@ -1,6 +1,5 @@
 """A peer's time means something only if it trains the same model as plain Python."""
 
-import importlib
 from pathlib import Path
 
 import pytest
@@ -35,12 +34,6 @@ torch.cuda.make_graphed_callables = make_graphed_callables
 peer.main()
 assert len(calls) >= 8
 """
-
-
-@pytest.fixture
-def load(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module
 
 
 def test_every_peer_that_applies_is_set_up(load):

@@ -1,6 +1,5 @@
 """The benchmark workloads match their originals, and give the same results under Paceline."""
 
-import importlib
 import re
 from pathlib import Path
 
@@ -12,12 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 WORKLOADS = ("resnet1001", "condensenet", "darts", "progan", "contragan", "faceswap")
 TINY = ["--size", "tiny", "--steps", "20", "--float64", "--deterministic"]
-
-
-@pytest.fixture
-def load(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module
 
 
 def full_size(script, name, *arguments):

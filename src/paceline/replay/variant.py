@@ -42,7 +42,7 @@ class Variant:
         self._owner = owner
         self._joint: attach.Joint | None = None
         self._visible = Visible(None)
-        self._crowds: list[list[int]] = []
+        self._crowds: list[set[int]] = []
 
     def replay(
         self, inputs: list[Any], arguments: Arguments, sample: Sample | None
@@ -79,6 +79,6 @@ class Variant:
         self.runner = Runner(linked.tape, len(linked.saved), self._owner)
         self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs), linked.read)
         self._visible = Visible(linked.tape, len(linked.outputs))
-        self._crowds = linked.crowds
+        self._crowds = linked.template.crowds
         self.is_ready = True
         return Ran(linked.outputs, Kept(linked.saved), False, False)

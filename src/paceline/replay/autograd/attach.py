@@ -177,7 +177,7 @@ def _renumbering(use: _Use) -> Renumbering | None:
         nodes = list(use.stake.nodes())
         found = None
         if any(has_hooks(node.use.inputs) for node in nodes):
-            found = weakref.ref(Renumbering.begin(use.schedule, _by_step(nodes)))
+            found = weakref.ref(Renumbering(use.schedule, _by_step(nodes)))
         for node in nodes:
             node.use.seen_in, node.use.renumbering = pass_id, found
     return use.renumbering() if use.renumbering else None

@@ -25,7 +25,6 @@ class Linked:
     outputs: list[Any]  # of the run that linked it
     saved: list[Tensor]
     read: dict[int, int]  # the outputs that are saved as another operation's operand, to indices
-    crowds: list[list[int]]
 
 
 def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> Linked:
@@ -38,8 +37,7 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
         outputs = [run.env[slot] for slot in tape.outputs]
         distinct = sorted({*recording.guards.loose, *recording.hooked})
         linked = Template(outputs, leaves, distinct)
-        crowds = schedule.crowds(linked)
-        schedule.require_known_order(crowds, inputs)
+        schedule.require_known_order(linked.crowds, inputs)
         built = recording.results.build(private, outputs, given)
         tensors = [built[index] for index in recording.results.tensors]
         if graph.outline(tensors, linked.leaves.get) != recording.outline:
@@ -53,7 +51,7 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
     saved = [real.get(slot, t.data) for slot, t in zip(kept, run.saved, strict=True)]
     read = {tape.outputs.index(slot): i for (slot, is_read), i in run.indices.items() if is_read}
     whole = Tape(tape.inputs, tuple(run.ops), (*tape.outputs, *kept), tuple(run.values))
-    return Linked(whole, linked, plain, saved, read, crowds)
+    return Linked(whole, linked, plain, saved, read)
 
 
 class _Run:

@@ -29,16 +29,7 @@ def has_hooks(tensors: Sequence[Tensor]) -> bool:
         return any(any(map(hooks, tensors)) for hooks in _HOOKS)
 
 
-def crowds(template: Template) -> list[list[int]]:
-    """The inputs of each operation that takes more than two directly."""
-    found = (
-        {template.leaves[at] for at in graph.successors(node) if at in template.leaves}
-        for node in graph.nodes(template.outputs, template.leaves)
-    )
-    return [list(positions) for positions in found if len(positions) > 2]
-
-
-def require_known_order(crowds: list[list[int]], inputs: Sequence[Any]) -> None:
+def require_known_order(crowds: list[set[int]], inputs: Sequence[Any]) -> None:
     """Parameters that get ready together run as the heap has them, which only for two is known."""
     for positions in crowds:
         leaves = [inputs[position] for position in positions if inputs[position].is_leaf]
@@ -88,21 +79,16 @@ class Schedule:
 class Renumbering:
     """One call's numbers in one pass. Later nodes have run by now, so these can be above all."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, nodes: dict[Step, Node]) -> None:
+        """Make room between the call's nodes. The results' are in a heap, so keep their order."""
         self._schedule = schedule
         self._steps: list[tuple[Node, int]] = []  # with the numbers they had
         self._leaves: dict[Node, int] = {}
-
-    @classmethod
-    def begin(cls, schedule: Schedule, nodes: dict[Step, Node]) -> "Renumbering":
-        """Make room between the call's nodes. The results' are in a heap, so keep their order."""
-        made = cls(schedule)
-        compat.after_backward_pass(made._undo)
+        compat.after_backward_pass(self._undo)
         for step in reversed(schedule.steps):
             if (node := nodes.get(step)) is not None:
-                made._steps.append((node, compat.sequence_nr(node)))
+                self._steps.append((node, compat.sequence_nr(node)))
                 compat.set_sequence_nr(node, schedule.numbers[step])
-        return made
 
     def place(self, segment: Segment, seeded: tuple[int, ...], edges: Sequence[Edge]) -> None:
         """Number the parameters among the `edges` of a segment that is about to finish."""

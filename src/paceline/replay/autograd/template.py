@@ -118,20 +118,24 @@ class Template:
                         at = graph.edge(output.view_as(output) if is_dense else output.clone())
                 self.outputs[at] = index
         self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
-        self.segments = _segments(self)
+        order = graph.nodes(self.outputs, self.leaves)
+        below = {node: graph.successors(node) for node in order}
+        self.segments = _segments(self, order, below)
+        taken = ({self.leaves[at] for at in edges if at in self.leaves} for edges in below.values())
+        self.crowds = [inputs for inputs in taken if len(inputs) > 2]  # that one operation takes
 
 
-def _segments(template: Template) -> list[Segment]:
+def _segments(
+    template: Template, order: list[Node], below: dict[Node, list[Edge]]
+) -> list[Segment]:
     """Cut the graph so that the script's graph has the same paths between visible tensors.
 
     A pass then runs the hooks, and frees the nodes, that plain Python's would. Each segment costs
     a launch, so where telling parameters apart would take many more (one for each layer with
     spectral norm, say) they are not told apart.
     """
-    order = graph.nodes(template.outputs, template.leaves)
     if any(isinstance(node, compat.PythonNode) for node in order):
         raise RuntimeError("a higher-order gradient leaves the replayed region")
-    below = {node: graph.successors(node) for node in order}
     above = _kinds_above(template, below, template.leaves)
     if (count := len(set(above.values()))) > _MOST_EXTRA_SEGMENTS:
         coarse = _kinds_above(template, below, template.distinct)
