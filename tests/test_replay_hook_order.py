@@ -1,6 +1,7 @@
 """Gradient hooks can share state or a random stream, so they must run in plain Python's order."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -96,15 +97,66 @@ def test_a_pass_leaves_the_order_of_later_passes_alone(device):
     compare(scenario, device, "Net", LAST_BITS)
 
 
-def test_noise_under_a_gradient_penalty(device):
+def slope_of(model, device):
+    """Take a gradient on a thread that numbers its own nodes, as a GPU's does."""
+    x = batch(device).requires_grad_()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.autograd.grad, model(x).sum(), x, create_graph=True).result()[0]
+
+
+def get_ahead_of_other_threads(device):
+    """Plain Python's own order changes when one thread's numbers overtake another's."""
+    x = torch.ones(1, device=device, requires_grad=True)
+    theirs = slope_of(torch.sin, device).grad_fn._sequence_nr()
+    while (x * 2).grad_fn._sequence_nr() < theirs + 10_000:
+        pass
+
+
+def penalized(model, device, before=lambda step: None, is_due=lambda step: True):
+    get_ahead_of_other_threads(device)
+    for step in range(STEPS):
+        before(step)
+        loss = model(batch(device)).mean() - model(batch(device)).mean()
+        if is_due(step):
+            loss = loss + slope_of(model, device).square().sum()
+        loss.backward()
+    return model
+
+
+@pytest.mark.parametrize("start", [0, 8])
+@pytest.mark.parametrize("every", [1, 4])
+def test_noise_under_a_gradient_penalty_runs_as_written(device, start, every):
     def scenario(device):
         model = Net().to(device)
-        add_noise(model)
-        for _ in range(STEPS):
-            score, x = model(batch(device)).mean(), batch(device).requires_grad_()
-            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-            (score + slope.square().sum()).backward()
-        return model
+        return penalized(
+            model,
+            device,
+            lambda step: step == start and add_noise(model),
+            lambda step: step % every == 0,
+        )
+
+    compare(scenario, device, (), LAST_BITS)
+    assert "gradients of gradients" in entry("Net").reason
+    assert bool(entry("Net").replayed) == bool(start)
+
+
+@pytest.mark.parametrize("earlier_calls", [1, STEPS], ids=["recorded", "replayed"])
+def test_noise_under_a_gradient_penalty_that_begins_late(device, earlier_calls):
+    def scenario(device):
+        model = Net().to(device)
+        for _ in range(earlier_calls):
+            model(batch(device).requires_grad_()).sum().backward()
+        return penalized(model, device, lambda step: step == 1 and add_noise(model))
+
+    compare(scenario, device, (), LAST_BITS)
+    assert "gradients of gradients" in entry("Net").reason
+
+
+def test_a_gradient_penalty_leaves_models_without_hooks_replayed(device):
+    def scenario(device):
+        model, other = Net().to(device), convolutions().to(device)
+        add_noise(other)
+        return penalized(model, device, lambda _: other(batch(device)).square().sum().backward())
 
     compare(scenario, device, "Net", LAST_BITS)
 

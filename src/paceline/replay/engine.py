@@ -14,6 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.replay import casts, compat, ledger, recording, skipping
+from paceline.replay.autograd import hook_limits
 from paceline.replay.backends import eviction, pools
 from paceline.replay.refusal import Refusal, Where, blame, internal, is_users
 from paceline.replay.region import Region
@@ -57,6 +58,7 @@ class Engine:
         self._slots.clear()
         casts.reset()
         eviction.reset()
+        hook_limits.reset()
 
     def call(
         self, kind: str, root: Any, function: Callable[..., Any], args: Any, kwargs: Any

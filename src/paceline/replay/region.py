@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from paceline.replay import audit, compat, recording, signature
+from paceline.replay.autograd import hook_limits
 from paceline.replay.backends import eviction, loop, pools, runner
 from paceline.replay.footprint import Footprint
 from paceline.replay.garbage import no_collection
@@ -114,7 +115,10 @@ class Region:
             self._explain(objection)
         is_warming = track.refusal is None and objection is None
         with self._footprint.room_for(call.arguments, id(track) if is_warming else None):
-            return call.caller.as_written(track.try_children)
+            result = call.caller.as_written(track.try_children)
+        if is_warming:
+            hook_limits.watch(signature.tensors_in(result))
+        return result
 
     def _record(self, call: _Call) -> Any:
         track = call.track
@@ -146,6 +150,7 @@ class Region:
             result, made = recording.record(caller.traced, caller.root, call.arguments, changing)
         cost = time.perf_counter() - begun
         self._charge(cost)
+        hook_limits.watch(signature.tensors_in(result))
         return result, made, cost
 
     # A variant matches

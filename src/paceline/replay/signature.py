@@ -100,7 +100,7 @@ def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
 
 def tensors_in(result: Any) -> list[Tensor]:
     found = Arguments()
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(Refusal), compat.no_function_modes():
         found.add(result)
     return found.tensors
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from paceline.replay.autograd import attach, link, schedule
+from paceline.replay.autograd import attach, hook_limits, link
 from paceline.replay.autograd.saved import Call, News, Order, Visible
+from paceline.replay.autograd.template import Template
 from paceline.replay.backends.runner import Kept, Ran, Runner
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import internal
@@ -42,7 +43,7 @@ class Variant:
         self._owner = owner
         self._joint: attach.Joint | None = None
         self._visible = Visible(None)
-        self._crowds: list[set[int]] = []
+        self._template: Template | None = None
 
     def replay(
         self, inputs: list[Any], arguments: Arguments, sample: Sample | None
@@ -50,7 +51,8 @@ class Variant:
         """Do all that the call would. A `Refusal` means that nothing has changed."""
         recording = self.recording
         if self.is_ready:
-            schedule.require_known_order(self._crowds, inputs)
+            if self._template is not None:
+                hook_limits.require_known_order(self._template, inputs)
             ran = self.runner.run(inputs, recording.guards.resident)
             self._news.setup += ran.setup
         else:
@@ -79,6 +81,6 @@ class Variant:
         self.runner = Runner(linked.tape, len(linked.saved), self._owner)
         self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs), linked.read)
         self._visible = Visible(linked.tape, len(linked.outputs))
-        self._crowds = linked.template.crowds
+        self._template = linked.template
         self.is_ready = True
         return Ran(linked.outputs, Kept(linked.saved), False, False)

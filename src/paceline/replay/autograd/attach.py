@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat
-from paceline.replay.autograd import backward
+from paceline.replay.autograd import backward, hook_limits
 from paceline.replay.autograd.claims import Claim, Stake
 from paceline.replay.autograd.handles import Handle, Tap, placeholder, saving_no_data
 from paceline.replay.autograd.progress import Progress
@@ -134,6 +134,7 @@ class Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         use: _Use = ctx.use
+        hook_limits.note_pass()
         seeded = tuple(i for i, grad in enumerate(grads) if grad is not None)
         if compat.backward_wants_all():
             wanted = (True,) * len(use.inputs)

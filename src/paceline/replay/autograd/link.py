@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, scalars
-from paceline.replay.autograd import graph, schedule, template
+from paceline.replay.autograd import graph, hook_limits, template
 from paceline.replay.autograd.template import Saved, Template
 from paceline.replay.garbage import no_collection
 from paceline.replay.recording import Recording
@@ -37,7 +37,7 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
         outputs = [run.env[slot] for slot in tape.outputs]
         distinct = sorted({*recording.guards.loose, *recording.hooked})
         linked = Template(outputs, leaves, distinct)
-        schedule.require_known_order(linked.crowds, inputs)
+        hook_limits.require_known_order(linked, inputs)
         built = recording.results.build(private, outputs, given)
         tensors = [built[index] for index in recording.results.tensors]
         if graph.outline(tensors, linked.leaves.get) != recording.outline:

@@ -7,7 +7,6 @@ all a parameter's. A segment makes all its parameters ready at once, so they nee
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +14,6 @@ from paceline.replay import compat
 from paceline.replay.autograd import graph
 from paceline.replay.autograd.template import Segment, Template
 from paceline.replay.compat import Edge, Node
-from paceline.replay.refusal import Refusal
 
 Step = Segment | Edge  # a segment's node, or that of one of its several roots
 _MOST_REMEMBERED = 16
@@ -27,14 +25,6 @@ _HOOKS = [operator.attrgetter(name) for name in (compat.TENSOR_HOOKS, compat.ACC
 def has_hooks(tensors: Sequence[Tensor]) -> bool:
     with compat.no_function_modes():
         return any(any(map(hooks, tensors)) for hooks in _HOOKS)
-
-
-def require_known_order(crowds: list[set[int]], inputs: Sequence[Any]) -> None:
-    """Parameters that get ready together run as the heap has them, which only for two is known."""
-    for positions in crowds:
-        leaves = [inputs[position] for position in positions if inputs[position].is_leaf]
-        if len(leaves) > 2 and has_hooks(leaves):
-            raise Refusal("gives three or more parameters to one operation, and they have hooks")
 
 
 def _number(time: int, offset: int) -> int:
