@@ -136,7 +136,7 @@ def test_noise_under_a_gradient_penalty_runs_as_written(device, start, every):
         )
 
     compare(scenario, device, (), LAST_BITS)
-    assert "gradients of gradients" in entry("Net").reason
+    assert "create_graph=True" in entry("Net").reason
     assert bool(entry("Net").replayed) == bool(start)
 
 
@@ -149,7 +149,7 @@ def test_noise_under_a_gradient_penalty_that_begins_late(device, earlier_calls):
         return penalized(model, device, lambda step: step == 1 and add_noise(model))
 
     compare(scenario, device, (), LAST_BITS)
-    assert "gradients of gradients" in entry("Net").reason
+    assert "create_graph=True" in entry("Net").reason
 
 
 def test_a_gradient_penalty_leaves_models_without_hooks_replayed(device):

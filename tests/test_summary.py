@@ -56,6 +56,13 @@ def test_region_that_stopped_being_replayed_shows_both_facts():
     ]
 
 
+def test_a_lost_trial_is_not_counted_as_replay():
+    assert lines(entry("Net", replayed=4, reason="is slower replayed")) == [
+        "paceline: replayed 0 of 1 region",
+        "  Tried and dropped: Net (model.py:41) is slower replayed",
+    ]
+
+
 def test_nested_regions_are_folded():
     slow = "is not faster replayed"
     assert lines(

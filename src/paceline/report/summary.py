@@ -82,7 +82,9 @@ def _refused_lines(entries: Sequence[Entry]) -> list[Text]:
 
 def _refused_line(group: Sequence[Entry]) -> Text:
     first = group[0]
-    label = "  Partly replayed: " if first.replayed else "  Not replayed: "
+    label = "  Not replayed: "
+    if first.replayed:
+        label = "  Partly replayed: " if _is_kept(first) else "  Tried and dropped: "
     if first.reason is None:
         return Text.assemble((label, "yellow"), (_names(group), "bold"), ": too few calls")
     # A nested region that is blamed for the same line adds nothing to the one around it.

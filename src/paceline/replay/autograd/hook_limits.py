@@ -41,7 +41,7 @@ def require_known_order(template: Template, inputs: Sequence[Any]) -> None:
             raise Refusal("gives three or more parameters to one operation, and they have hooks")
     # A gradient's nodes interleave with the call's own. A GPU's thread numbers them by itself.
     if _has_higher_orders and has_hooks(_leaves(inputs, template.leaves.values())):
-        raise Refusal("has parameters with hooks, in a script that takes gradients of gradients")
+        raise Refusal("has hooks on parameters or inputs, and the script uses create_graph=True")
 
 
 def _leaves(inputs: Sequence[Any], positions: Iterable[int]) -> list[Tensor]:
