@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from replaying import on_each_device
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 TINY = ["--size", "tiny", "--steps", "9", "--float64", "--deterministic"]  # past a short batch
@@ -42,7 +43,7 @@ def test_every_peer_that_applies_is_set_up(load):
     assert {c.workload for c in cases if "graphs" not in c.not_applicable} == set(GRAPHED)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("workload", GRAPHED)
 def test_hand_captured_graphs_give_the_same_results(load, monkeypatch, tmp_path, workload, device):
     process = load("runner.process")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from replaying import on_each_device
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -111,7 +112,7 @@ def test_scripts_never_import_paceline(workload):
         assert not re.search(r"(import|from) paceline", file.read_text())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_same_results_under_paceline(load, monkeypatch, workload, device):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
