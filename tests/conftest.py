@@ -1,8 +1,8 @@
 import importlib
 import os
-from pathlib import Path
 
 import pytest
+from benchmarking import BENCHMARKS
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def load(monkeypatch):
     """Imports a module of `benchmarks/`."""
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    monkeypatch.syspath_prepend(BENCHMARKS)
     return importlib.import_module
 
 

@@ -1,11 +1,9 @@
 """A peer's time means something only if it trains the same model as plain Python."""
 
-from pathlib import Path
-
 import pytest
+from benchmarking import BENCHMARKS
 from replaying import on_each_device
 
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 TINY = ["--size", "tiny", "--steps", "9", "--float64", "--deterministic"]  # past a short batch
 GRAPHED = ("resnet1001", "darts", "faceswap", "resnet50")
 

@@ -5,13 +5,12 @@ import json
 import math
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from benchmarking import BENCHMARKS
 
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 GIB = 2**30
 SIX = ("resnet1001", "condensenet-val", "darts", "contragan", "progan", "faceswap")
 

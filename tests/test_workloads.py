@@ -1,15 +1,14 @@
 """The benchmark workloads match their originals, and give the same results under Paceline."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
+from benchmarking import BENCHMARKS
 from replaying import on_each_device
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 WORKLOADS = ("resnet1001", "condensenet", "darts", "progan", "contragan", "faceswap")
 TINY = ["--size", "tiny", "--steps", "20", "--float64", "--deterministic"]
 
