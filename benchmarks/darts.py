@@ -293,7 +293,7 @@ def main():
     train_loader = cifar_loader(size, options.epoch_steps, options, train=True)
     held_out_loader = cifar_loader(size, options.epoch_steps, options, train=True, seed=1)
     test_loader = cifar_loader(size, options.validation_batches, options, train=False)
-    model = SearchController(size, options.device_ids if device.type == "cuda" else []).to(device)
+    model = SearchController(size, options.device_ids).to(device)
     weight_optimizer = torch.optim.SGD(
         model.weights(), lr=0.025, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY
     )

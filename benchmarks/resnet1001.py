@@ -5,7 +5,7 @@ After the script in a PyTorch bug report on slow nn.DataParallel; the network is
 """
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -123,8 +123,12 @@ def validate(batches, model, criterion, device, results):
 
 
 def main():
-    options = parse(make_parser(__doc__))
+    parser = make_parser(__doc__)
+    parser.add_argument("--full-depth", action="store_true", help="1,001 layers at any size")
+    options = parse(parser)
     size = SIZES[options.size]
+    if options.full_depth:
+        size = replace(size, units=SIZES["full"].units)
     device = set_up(options, cudnn_benchmark=True)
     clock, results = Clock(options, device), Results(options)
 

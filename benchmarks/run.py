@@ -13,10 +13,10 @@ from pathlib import Path
 
 from runner import process, table
 from runner.cases import CASES, WARMUP
-from runner.measure import LONG, PEERS, machine, measure
-from runner.targets import judge
+from runner.measure import LONG, PEERS, SINGLE, machine, measure
+from runner.targets import SHARED_CARD, judge, judge_replicas
 
-COLUMNS = ("plain", "paceline", *PEERS)
+COLUMNS = ("plain", "paceline", SINGLE, *PEERS)
 
 
 def parse():
@@ -33,14 +33,16 @@ def parse():
     add("--device-ids", default="0", help="GPUs to use, such as 0,1 or 0,0,0,0")
     add("--steps", type=int, help="steps in the timed window (each case has its own)")
     add("--warmup", type=int, help=f"steps before it ({WARMUP}; fewer for slow plain runs)")
+    add("--after", type=int, help="steps after it (each case has its own)")
     options = parser.parse_intermixed_args()
 
     options.cases = list(dict.fromkeys(options.cases or CASES))
-    columns = COLUMNS if options.columns == "all" else options.columns.split(",")
+    every = [name for name in COLUMNS if name != SINGLE or "," in options.device_ids]
+    columns = every if options.columns == "all" else options.columns.split(",")
     for kind, given, known in (("case", options.cases, CASES), ("column", columns, COLUMNS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"no {kind} named {unknown[0]!r}; choose from {', '.join(known)}")
-    for name, least in (("jobs", 1), ("steps", 1), ("warmup", 0)):
+    for name, least in (("jobs", 1), ("steps", 1), ("warmup", 0), ("after", 0)):
         if getattr(options, name) is not None and getattr(options, name) < least:
             parser.error(f"--{name} must be at least {least}")
     if options.long and "paceline" not in columns:
@@ -62,7 +64,10 @@ def main():
     process.exit_on_sigterm()
     host = machine()
     has_gpu = host["gpu"] is not None
-    has_targets = has_gpu and options.size == "full" and "," not in options.device_ids
+    is_shared = options.device_ids == SHARED_CARD and options.jobs == 1
+    has_targets = (
+        has_gpu and options.size == "full" and (is_shared or "," not in options.device_ids)
+    )
     print(f"Measured on {host['gpu'] or 'the CPU'}, torch {host['torch']}", flush=True)
 
     wanted = [(case, variant) for case in options.cases for variant in options.columns]
@@ -75,7 +80,8 @@ def main():
             records.append(run.result())
             records.sort(key=lambda record: wanted.index((record["case"], record["variant"])))
             if has_targets:
-                verdicts = judge(records, timed=options.jobs == 1)
+                timed = options.jobs == 1
+                verdicts = judge_replicas(records) if is_shared else judge(records, timed=timed)
             if options.json:
                 document = {"schema": 1, "machine": host, "options": settings}
                 results = {"measurements": records, "targets": [asdict(v) for v in verdicts]}
@@ -87,7 +93,7 @@ def main():
     if verdicts:
         print(f"\n{table.verdicts(verdicts)}")
     elif not has_targets:
-        print("\nThe targets are for full size on one GPU, so none was judged.")
+        print(f"\nThe targets are for full size on one GPU, or {SHARED_CARD}, so none was judged.")
     failed = any(r["status"] != "ok" and r["variant"] not in PEERS for r in records)
     return int(failed or not all(verdict.met for verdict in verdicts))
 

@@ -21,6 +21,8 @@ def main():
     add("--workload", choices=MAIN_MODELS, default="resnet1001")
     add("--tolerance", type=float, default=0.0, help="the largest absolute difference allowed (0)")
     add("--replay", choices=("auto", "always"), default="always")
+    add("--replicas", type=int, metavar="N", help="on one device, against nn.DataParallel")
+    add("--sequential", action="store_true", help="against sequential.py instead; a CPU needs it")
     add("--jobs", type=int, choices=(1, 2), default=2, help="2 makes both runs at once")
     add("--time-limit", type=float, default=500, metavar="S", help="for each run (500)")
     options, script_options = parser.parse_known_args()
@@ -32,6 +34,8 @@ def main():
             replay=options.replay,
             time_limit=options.time_limit,
             jobs=options.jobs,
+            replicas=options.replicas,
+            sequential=options.sequential,
         )
     except RunFailed as error:
         return str(error)

@@ -34,6 +34,9 @@ spy.install = lambda s: print("install", s.mode, sorted(s.skip), sys.modules["to
 spy.install_keras = lambda: print("install_keras", sys.modules["keras"].COMPLETE)
 spy.uninstall = lambda: print("uninstall")
 sys.modules[spy.__name__] = spy
+quiet = types.ModuleType("paceline.parallel.patch")
+quiet.install = quiet.uninstall = lambda *settings: None
+sys.modules[quiet.__name__] = quiet
 """
 
 

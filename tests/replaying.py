@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from paceline.launch import farewell
+from paceline.parallel import figures
+from paceline.parallel import patch as parallel
 from paceline.replay import ledger, patch
 from paceline.replay.settings import Settings
 
@@ -20,13 +22,17 @@ STEPS = 14
 
 
 @contextlib.contextmanager
-def enabled(mode="always", skip=()):
+def enabled(mode="always", skip=(), replicas=None):
     ledger.clear()
-    patch.install(Settings(mode, frozenset(skip)))
+    figures.meters.clear()
+    settings = Settings(mode, frozenset(skip), replicas)
+    patch.install(settings)
+    parallel.install(settings)
     patch.install_keras()
     try:
         yield
     finally:
+        parallel.uninstall()
         patch.uninstall()
         atexit.unregister(farewell._at_exit)  # a decorator asks for a summary
         farewell._owner = None

@@ -260,11 +260,3 @@ def test_changing_factors_keep_every_bit_and_split_no_graph(dtype, monkeypatch):
     monkeypatch.setattr(capture.Program, "run", counted)
     compare(scenario, "cuda", "Net", dtype=dtype)
     assert set(graphs) == {1}
-
-
-def test_data_parallel_with_replicas_runs_as_written():
-    def scenario(device):
-        return train(nn.DataParallel(Net().eval(), [0, 0]).cuda(), device)
-
-    compare(scenario, "cuda", "SGD", 1e-12)
-    assert "several GPUs" in entry("DataParallel").reason

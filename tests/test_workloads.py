@@ -121,3 +121,20 @@ def test_same_results_under_paceline(load, monkeypatch, workload, device):
     assert any(name.startswith("loss/") for name in comparison.differences)
     assert comparison.beyond(1e-9) == {}
     assert comparison.not_replayed == [], comparison.regions
+
+
+@on_each_device
+@pytest.mark.parametrize("case", ["resnet1001 --full-depth", *WORKLOADS])
+def test_same_results_on_four_replicas(load, monkeypatch, case, device):
+    workload, *options = case.split()
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    # On one card PyTorch's replicas share the buffers that these two read and write.
+    sequential = device == "cpu" or workload in ("condensenet", "contragan")
+    comparison = load("runner.sameness").compare(
+        workload, [*TINY, *options], jobs=2, time_limit=900, replicas=4, sequential=sequential
+    )
+    assert any(name.startswith("loss/") for name in comparison.differences)
+    assert comparison.beyond(1e-9) == {}
+    assert comparison.not_replayed == [], comparison.regions

@@ -17,14 +17,18 @@ class Case:
     plain_warmup: int = WARMUP  # fewer where a step is slow, and every step does the same work
     control: bool = False  # must not get slower; left out of the geometric mean
     not_applicable: dict[str, str] = field(default_factory=dict)  # by peer, the reason
+    # With four replicas on one card: over nn.DataParallel, and over plain Python with no replicas.
+    replica_target: float = 1.5
+    single_target: float | None = None
 
 
 _PRUNING = {"graphs": "forward branches on 42 host reads, so a graph would never prune"}
+_DEEP = {"replica_target": 10.0, "single_target": 2.0}
 
 CASES = {
     case.name: case
     for case in (
-        Case("resnet1001", "resnet1001", 2.5, steps=15, after=4, plain_warmup=3),
+        Case("resnet1001", "resnet1001", 2.5, steps=15, after=4, plain_warmup=3, **_DEEP),
         Case(
             "condensenet-val",
             "condensenet",
@@ -33,7 +37,7 @@ CASES = {
             arguments=("--timed", "validation"),
             not_applicable=_PRUNING,
         ),
-        Case("darts", "darts", 2.0, steps=5, after=3, plain_warmup=3),
+        Case("darts", "darts", 2.0, steps=5, after=3, plain_warmup=3, **_DEEP),
         Case(
             "contragan",
             "contragan",
@@ -86,3 +90,4 @@ MAIN_MODELS = {
     "contragan": ("Generator", "Discriminator"),
     "faceswap": ("Functional",),
 }
+WRAPPED_MODELS = {"faceswap": ("ModelWithLoss",)}  # where DataParallel gets another

@@ -12,6 +12,8 @@ from runner.cases import WARMUP
 PEERS = ("graphs", "compile")
 LONG = "paceline-long"
 LONG_FACTOR = 10
+SINGLE = "single"  # plain Python on the first device alone
+_SLOW_SHARE = 3  # nn.DataParallel takes seconds a step, so it gets this part of the window
 
 
 def machine():
@@ -27,9 +29,12 @@ def machine():
 def schedule(case, variant, options):
     """The steps before, in and after the window."""
     warmup = WARMUP if options.warmup is None else options.warmup
-    if variant == "plain" and case.plain_warmup < WARMUP:
+    if variant in ("plain", SINGLE) and case.plain_warmup < WARMUP:
         warmup = min(warmup, case.plain_warmup)
-    steps, after = options.steps or case.steps, case.after
+    steps = options.steps or case.steps
+    if variant == "plain" and "," in options.device_ids and not options.steps:
+        steps = -(-steps // _SLOW_SHARE)
+    after = case.after if options.after is None else options.after
     if variant == LONG:
         after += (LONG_FACTOR - 1) * (warmup + steps + after)
     return warmup, steps, after
@@ -37,9 +42,10 @@ def schedule(case, variant, options):
 
 def script_arguments(case, variant, options):
     warmup, steps, after = schedule(case, variant, options)
+    ids = options.device_ids.partition(",")[0] if variant == SINGLE else options.device_ids
     return [
         *case.arguments,
-        *("--size", options.size, "--device-ids", options.device_ids),
+        *("--size", options.size, "--device-ids", ids),
         *("--warmup", warmup, "--steps", steps, "--after", after),
         *("--epoch-steps", warmup + steps + 1),
     ]
@@ -61,7 +67,7 @@ def measure(case, variant, options, has_gpu):
         return record | {"status": "not applicable", "cause": reason}
     with tempfile.TemporaryDirectory() as folder:
         timing, report = Path(folder, "timing.json"), Path(folder, "report.json")
-        if variant == "plain":
+        if variant in ("plain", SINGLE):
             command = process.plain_command(case.workload)
         elif variant in PEERS:
             command = process.peer_command(case.workload, variant)
@@ -73,5 +79,6 @@ def measure(case, variant, options, has_gpu):
         if record["status"] == "ok":
             record |= json.loads(timing.read_text())
         if report.exists():
-            record["regions"] = json.loads(report.read_text())["regions"]
+            saved = json.loads(report.read_text())
+            record |= {name: saved[name] for name in ("regions", "replicas")}
     return record

@@ -32,8 +32,13 @@ def plain_command(workload):
     return [sys.executable, BENCHMARKS / f"{workload}.py"]
 
 
-def paceline_command(workload, replay, report):
+def sequential_command(workload):
+    return [sys.executable, BENCHMARKS / "sequential.py", workload]
+
+
+def paceline_command(workload, replay, report, replicas=None):
     options = ["--replay", replay, "--report", report]
+    options += ["--replicas", replicas] if replicas else []
     return [sys.executable, "-m", "paceline", "run", *options, BENCHMARKS / f"{workload}.py"]
 
 

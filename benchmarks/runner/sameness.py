@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common.results import differences
 from runner import process
-from runner.cases import MAIN_MODELS
+from runner.cases import MAIN_MODELS, WRAPPED_MODELS
 
 
 class RunFailed(Exception):
@@ -25,12 +25,19 @@ class Comparison:
         return {name: gap for name, gap in self.differences.items() if gap > tolerance}
 
 
-def compare(workload, arguments, *, replay="always", time_limit=500, jobs=1):
+def compare(
+    workload, arguments, *, replay="always", time_limit=500, jobs=1, replicas=None, sequential=False
+):
+    """`replicas` share the first device. Their reference is nn.DataParallel, or `sequential`."""
+    reference = process.sequential_command if sequential else process.plain_command
+    if replicas:
+        arguments = [*arguments, "--device-ids", ",".join("0" * replicas)]
     with tempfile.TemporaryDirectory() as folder:
         plain, replayed, report = (Path(folder, n) for n in ("plain.pt", "replayed.pt", "run.json"))
+        ours = process.paceline_command(workload, replay, report, replicas)
         commands = {
-            "plain": [*process.plain_command(workload), "--save", plain],
-            "paceline": [*process.paceline_command(workload, replay, report), "--save", replayed],
+            "plain": [*reference(workload), "--save", plain],
+            "paceline": [*ours, "--save", replayed],
         }
         with process.pool(jobs) as pool:
             runs = {
@@ -45,10 +52,15 @@ def compare(workload, arguments, *, replay="always", time_limit=500, jobs=1):
                         f"{outcome.status}: {outcome.cause}"
                     )
         regions = json.loads(report.read_text())["regions"]
-        return Comparison(differences(plain, replayed), regions, never_replayed(workload, regions))
+        missing = never_replayed(workload, regions, bool(replicas))
+        return Comparison(differences(plain, replayed), regions, missing)
 
 
-def never_replayed(workload, regions):
+def never_replayed(workload, regions, as_replicas=False):
+    wanted = MAIN_MODELS[workload]
+    if as_replicas:
+        wanted = WRAPPED_MODELS.get(workload, wanted)
+        regions = [region for region in regions if region["kind"] == "replicas"]
     # Whole words, or a replayed GeneratorBlock would pass for its Generator.
     seen = {word for r in regions if r["replayed"] for word in re.findall(r"\w+", r["name"])}
-    return [model for model in MAIN_MODELS[workload] if model not in seen]
+    return [model for model in wanted if model not in seen]

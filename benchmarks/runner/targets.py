@@ -4,10 +4,11 @@ import statistics
 from dataclasses import dataclass
 
 from runner.cases import CASES
-from runner.measure import LONG
+from runner.measure import LONG, SINGLE
 
 GIB = 2**30
-MEAN_SPEED_UP = 2.0
+MEAN_SPEED_UP, MEAN_REPLICA_SPEED_UP = 2.0, 6.0
+SHARED_CARD = "0,0,0,0"  # the device ids that the replicas' targets are for
 EXTRA_START_UP_S = 30
 
 
@@ -58,10 +59,28 @@ def judge(records, *, timed):
             # The allocator's pools differ by a few blocks from run to run.
             limit = 1.02 * paceline["peak_reserved_bytes"] + 64 * 2**20
             verdicts.append(_memory(f"{case.name} peak memory, long run", long, limit))
-    if len(speed_ups) == sum(not case.control for case in CASES.values()):
-        mean = statistics.geometric_mean(speed_ups)
-        verdicts.append(_speed("geometric mean speed-up", mean, MEAN_SPEED_UP))
-    return verdicts
+    return verdicts + _mean(speed_ups, MEAN_SPEED_UP)
+
+
+def judge_replicas(records):
+    verdicts, speed_ups = [], []
+    for case in CASES.values():
+        plain, paceline, single = (
+            finished(records, case.name, v) for v in ("plain", "paceline", SINGLE)
+        )
+        if plain and paceline and not case.control:
+            speed_ups.append(speed_up(paceline, plain))
+            verdicts.append(_speed(f"{case.name} speed-up", speed_ups[-1], case.replica_target))
+        if single and paceline and case.single_target:
+            ratio = speed_up(paceline, single)
+            verdicts.append(_speed(f"{case.name} over no replicas", ratio, case.single_target))
+    return verdicts + _mean(speed_ups, MEAN_REPLICA_SPEED_UP)
+
+
+def _mean(speed_ups, least):
+    if len(speed_ups) < sum(not case.control for case in CASES.values()):
+        return []
+    return [_speed("geometric mean speed-up", statistics.geometric_mean(speed_ups), least)]
 
 
 def _speed(subject, ratio, least):

@@ -7,7 +7,18 @@ Importing this package changes nothing, and does not import torch.
 # the same name is bound, keeps a later import from replacing the function.
 __import__("paceline.replay")
 
+from paceline import api  # noqa: E402
 from paceline.api import disable, enable, replay, skip  # noqa: E402
 
-__all__ = ["disable", "enable", "replay", "skip"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from paceline.parallel.wrapper import DataParallel
+
+__all__ = ["DataParallel", "disable", "enable", "replay", "skip"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> type:
+    if name == "DataParallel":  # a subclass of torch's, so asking for it imports torch
+        return api.data_parallel_class()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

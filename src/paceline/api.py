@@ -13,12 +13,15 @@ if TYPE_CHECKING:
     Target = TypeVar("Target")
 
 
-def enable(*, replay: str | None = None, skip: Iterable[str] = ()) -> None:
+def enable(
+    *, replay: str | None = None, skip: Iterable[str] = (), replicas: int | None = None
+) -> None:
     """Replay module calls and optimizer steps from now on, as `paceline run` does.
 
     `replay` is "auto", "always" or "off". It defaults to the command line's mode under
     `paceline run`, and to "auto" elsewhere. `skip` names classes and functions to run as written,
-    besides those of `--skip`. If torch is not imported yet, this takes effect when it is.
+    besides those of `--skip`. `replicas` is as `--replicas`. If torch is not imported yet, this
+    takes effect when it is.
     """
     names = frozenset([skip] if isinstance(skip, str) else skip)
     for name in names:
@@ -28,9 +31,11 @@ def enable(*, replay: str | None = None, skip: Iterable[str] = ()) -> None:
         from paceline.replay.settings import Settings
 
     settings = Settings(
-        activation.default_mode if replay is None else replay, activation.default_skip | names
+        activation.default_mode if replay is None else replay,
+        activation.default_skip | names,
+        activation.default_replicas if replicas is None else replicas,
     )
-    activation.turn_on(settings.mode, settings.skip)
+    activation.turn_on(settings.mode, settings.skip, settings.replicas)
     farewell.expect()
 
 
@@ -50,6 +55,14 @@ def replay(target: Target) -> Target:
 
     farewell.expect()
     return mark(target)
+
+
+def data_parallel_class() -> type:
+    with OwnImports():
+        from paceline.parallel.wrapper import DataParallel
+
+    farewell.expect()
+    return DataParallel
 
 
 def skip(target: Target) -> Target:

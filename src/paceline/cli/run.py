@@ -4,7 +4,7 @@ import click
 
 from paceline.launch import checks
 from paceline.launch.interpreter import become_python
-from paceline.replay.settings import MODES, Settings
+from paceline.replay.settings import MODES, MOST_REPLICAS, Settings
 
 
 class _RunCommand(click.Command):
@@ -34,6 +34,12 @@ class _RunCommand(click.Command):
     help="auto keeps a replay only if it measures faster; always skips that check.",
 )
 @click.option(
+    "--replicas",
+    type=click.IntRange(1, MOST_REPLICAS),
+    metavar="N",
+    help="Run every DataParallel as N replicas, sharing devices or the CPU if need be.",
+)
+@click.option(
     "--skip",
     multiple=True,
     metavar="NAME",
@@ -44,7 +50,12 @@ class _RunCommand(click.Command):
 @click.option("-m", "is_module", is_flag=True, help="Run a module, as python -m does.")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARG]...")
 def run(
-    mode: str, skip: tuple[str, ...], report: str | None, is_module: bool, words: tuple[str, ...]
+    mode: str,
+    replicas: int | None,
+    skip: tuple[str, ...],
+    report: str | None,
+    is_module: bool,
+    words: tuple[str, ...],
 ) -> None:
     """Run a script as python would, only faster.
 
@@ -63,6 +74,6 @@ def run(
             arguments = ["--", *words] if target.startswith("-") and target != "-" else [*words]
         if report is not None:
             report = checks.resolve_report(report, None if is_module else target)
-        become_python(arguments, Settings(mode, frozenset(skip)), report)
+        become_python(arguments, Settings(mode, frozenset(skip), replicas), report)
     except checks.LaunchError as error:
         raise click.UsageError(str(error)) from None

@@ -11,15 +11,16 @@ from paceline.launch.watcher import ImportWatcher
 # What `enable()` starts from. `paceline run` puts its options here.
 default_mode = "auto"
 default_skip: frozenset[str] = frozenset()
+default_replicas: int | None = None
 
-_wanted: tuple[str, frozenset[str]] | None = None
-_installed: tuple[str, frozenset[str]] | None = None
+_wanted: tuple[str, frozenset[str], int | None] | None = None
+_installed: tuple[str, frozenset[str], int | None] | None = None
 _keras_installed = False
 
 
-def turn_on(mode: str, skip: frozenset[str]) -> None:
+def turn_on(mode: str, skip: frozenset[str], replicas: int | None) -> None:
     global _wanted, _installed
-    _wanted, _installed = (mode, skip), None
+    _wanted, _installed = (mode, skip, replicas), None
     _watcher.start()
     _patch_what_is_imported()
 
@@ -28,8 +29,9 @@ def turn_off() -> None:
     global _wanted, _installed, _keras_installed
     _wanted, _installed, _keras_installed = None, None, False
     _watcher.stop()
-    if patch := sys.modules.get("paceline.replay.patch"):
-        patch.uninstall()
+    for name in ("paceline.parallel.patch", "paceline.replay.patch"):
+        if patch := sys.modules.get(name):
+            patch.uninstall()
 
 
 def _patch_what_is_imported() -> None:
@@ -37,11 +39,14 @@ def _patch_what_is_imported() -> None:
     if _wanted is None or not _watcher.is_imported("torch"):
         return
     with OwnImports():
+        from paceline.parallel import patch as parallel
         from paceline.replay import patch
         from paceline.replay.settings import Settings
 
         if _installed != _wanted:
+            parallel.uninstall()  # it wraps one of replay's patches
             patch.install(Settings(*_wanted))
+            parallel.install(Settings(*_wanted))
             _installed = _wanted
         if not _keras_installed and _watcher.is_imported("keras"):
             patch.install_keras()

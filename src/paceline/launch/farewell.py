@@ -11,6 +11,7 @@ from paceline.launch.shadowing import OwnImports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from paceline.parallel.figures import Figures
     from paceline.replay.ledger import Entry
 
 _owner: int | None = None  # the process that will speak; a forked child inherits exit handlers
@@ -70,15 +71,21 @@ def _entries() -> list[Entry]:
     return [entry for entry in ledger.entries() if entry.calls] if ledger else []
 
 
+def _figures() -> list[Figures]:
+    figures = sys.modules.get("paceline.parallel.figures")
+    return figures.collect() if figures else []
+
+
 def _summary(entries: list[Entry], stream: object) -> str:
     with OwnImports():
         import random
 
         state = random.getstate()  # Rich draws from the script's generator
         try:
-            from paceline.report import summary, terminal
+            from paceline.report import replicas, summary, terminal
 
-            return terminal.render(summary.summarize(entries), stream)
+            lines = [*summary.summarize(entries), *replicas.summarize(_figures())]
+            return terminal.render(lines, stream)
         finally:
             random.setstate(state)
 
@@ -88,7 +95,7 @@ def _write_report(path: str, entries: list[Entry]) -> None:
         from paceline.report import saved
 
         try:
-            saved.write_regions(path, entries)
+            saved.write_regions(path, entries, _figures())
         except OSError as error:
             _say(f"paceline: cannot write report {path!r}: {error.strerror}\n")
 

@@ -68,7 +68,8 @@ def _environment(settings: Settings, report: str | None) -> dict[str, str]:
         environment["LC_CTYPE"] = "C"
     inherited = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = _BOOT + os.pathsep + inherited if inherited else _BOOT
-    environment[startup.HANDOVER] = startup.encode(settings.mode, settings.skip, report, restore)
+    options = (settings.mode, settings.skip, settings.replicas)
+    environment[startup.HANDOVER] = startup.encode(options, report, restore)
     return environment
 
 

@@ -10,14 +10,16 @@ HANDOVER = "_PACELINE_RUN"
 
 
 def encode(
-    mode: str, skip: frozenset[str], report: str | None, restore: dict[str, str | None]
+    options: tuple[str, frozenset[str], int | None],
+    report: str | None,
+    restore: dict[str, str | None],
 ) -> str:
     """The value of `HANDOVER`. `restore` holds the variables changed to get this far."""
-    return marshal.dumps((mode, skip, report, restore)).hex()
+    return marshal.dumps((options, report, restore)).hex()
 
 
 def start() -> None:
-    mode, skip, report, restore = marshal.loads(bytes.fromhex(os.environ.pop(HANDOVER)))
+    options, report, restore = marshal.loads(bytes.fromhex(os.environ.pop(HANDOVER)))
     for name, value in restore.items():
         if value is None:
             del os.environ[name]
@@ -27,5 +29,5 @@ def start() -> None:
     # Registered before any exit handler of the script's, so it runs after them all.
     farewell.expect_from_run(report)
     tracebacks.wrap_hooks()
-    activation.default_mode, activation.default_skip = mode, skip
-    activation.turn_on(mode, skip)
+    activation.default_mode, activation.default_skip, activation.default_replicas = options
+    activation.turn_on(*options)

@@ -27,13 +27,20 @@ def is_due(variant: Variant, is_thrifty: bool) -> bool:
 
 def is_special(old: Recording, new: Recording) -> bool:
     """Whether a changing float had a value, such as a default, that torch treats in its own way."""
-    before, after = (sum(len(c.expectations) for c in made.lookaheads) for made in (old, new))
-    ran, runs = ([step[0] for step in _steps(made.tape)] for made in (old, new))
+    both = (old.parts, new.parts)
+    before, after = (
+        sum(len(c.expectations) for p in parts for c in p.lookaheads) for parts in both
+    )
+    ran, runs = ([step[0] for part in parts for step in _steps(part.tape)] for parts in both)
     return after > before and ran == runs
 
 
 def difference(old: Recording, new: Recording) -> str | None:
     """How two recordings made under the same guards disagree, if they do."""
+    return next(filter(None, map(_difference, old.parts, new.parts)), None)
+
+
+def _difference(old: Recording, new: Recording) -> str | None:
     for before, after in zip_longest(_steps(old.tape), _steps(new.tape)):
         if before is None or after is None or not _agree(before, after):
             if before and after and before[0] is after[0]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from types import CodeType
@@ -10,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch import pyfunctorch
+from torch._utils import ExceptionWrapper
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import _functions
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 
@@ -29,6 +32,7 @@ OpOverload = torch._ops.OpOverload
 TensorBase = _C.TensorBase
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
+unflatten = _C._nn.unflatten_dense_tensors
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 version: Callable[[Tensor], int] = attrgetter("_version")
 
@@ -276,7 +280,33 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def is_replica(module: torch.nn.Module) -> bool:
-    return "_is_replica" in vars(module)
+    return IS_REPLICA in vars(module)
+
+
+# Replicas
+
+IS_REPLICA, FORMER_PARAMETERS = "_is_replica", "_former_parameters"
+RNN_LISTS = ("_flat_weights", "_flat_weights_names")  # which each replica has its own of
+KERAS_VALUE = "_value"  # a Keras variable's tensor
+Broadcast, Gather, Scatter = _functions.Broadcast, _functions.Gather, _functions.Scatter
+_COPIED_PLAINLY = (
+    torch.nn.Module._replicate_for_data_parallel,
+    torch.nn.RNNBase._replicate_for_data_parallel,
+)
+# Their package hides these modules behind functions of the same names.
+PARALLEL_MODULES: dict[str, Any] = {
+    name: importlib.import_module(f"torch.nn.parallel.{name}")
+    for name in ("data_parallel", "parallel_apply", "replicate")
+}
+
+
+def is_copied_plainly(module: torch.nn.Module) -> bool:
+    return type(module)._replicate_for_data_parallel in _COPIED_PLAINLY
+
+
+def failure(where: str) -> Callable[[], Any]:
+    """Raises the current exception again later, as `parallel_apply` words it."""
+    return ExceptionWrapper(where=where).reraise
 
 
 # Autograd

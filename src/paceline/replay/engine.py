@@ -51,10 +51,12 @@ class Engine:
         self.thread = threading.get_ident()
         self.nested = False  # inside a region that was refused
         self.progress = 0
+        self.generation = 0  # tapes that are kept elsewhere are void once it changes
         self._calls = 0
         self._slots: dict[int, _Slot] = {}
 
     def forget(self) -> None:
+        self.generation += 1
         self._slots.clear()
         casts.reset()
         eviction.reset()
@@ -74,7 +76,7 @@ class Engine:
         caller = _Caller(self, kind, root, function, args, kwargs)
         if threading.get_ident() != self.thread:
             if compat.backward_pass_id() == -1:
-                name, where = _describe(kind, root)
+                name, where = describe(kind, root)
                 entry = ledger.entry(name, kind, False, *(where or (None, None)))
                 entry.calls += 1
                 entry.reason = "is called from another thread than the one that enabled Paceline"
@@ -128,12 +130,14 @@ class Engine:
     @contextlib.contextmanager
     def hushed(self) -> Iterator[None]:
         """No call inside is a region."""
-        is_owner = threading.get_ident() == self.thread
-        self.quiet |= is_owner
+        if threading.get_ident() != self.thread:
+            yield
+            return
+        was_quiet, self.quiet = self.quiet, True
         try:
             yield
         finally:
-            self.quiet &= not is_owner
+            self.quiet = was_quiet
 
     def has_just_replayed(self, module: Any) -> bool:
         slot = self._slots.get(id(module))
@@ -141,8 +145,7 @@ class Engine:
 
     def enter_traced(self, root: Any) -> None:
         """A would-be region is called inside the one that is being recorded."""
-        if threading.get_ident() == self.thread:
-            recording.interrupt(lambda: self._objection_to_inner(root))
+        recording.interrupt(lambda: self._objection_to_inner(root))
 
     def _objection_to_inner(self, root: Any) -> Refusal | None:
         if skipping.names_object(root):
@@ -170,7 +173,7 @@ class Engine:
             alive = weakref.ref(root, functools.partial(self.close, identity))
         except TypeError:
             return None
-        name, where = _describe(kind, root)
+        name, where = describe(kind, root)
         entry = ledger.entry(name, kind, self.nested, *(where or (None, None)))
         home = where or blame(sys._getframe())
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
@@ -191,8 +194,6 @@ class Engine:
                 return Refusal("is under torch.compile, which Paceline leaves alone"), False
             if _only_wraps(root):
                 return Refusal("only wraps a module, which is tried in its place"), True
-            if isinstance(root, torch.nn.DataParallel):
-                return Refusal("copies its module to several GPUs at every call"), False
         if compat.backward_pass_id() != -1:
             return Refusal("is called during a backward pass"), False
         if (other := compat.interference()) is not None:
@@ -245,12 +246,10 @@ class _Caller:
 
 
 def _only_wraps(root: Any) -> bool:
-    if isinstance(root, torch.nn.DataParallel):
-        return len(root.device_ids) <= 1
-    return isinstance(root, DistributedDataParallel)
+    return isinstance(root, torch.nn.DataParallel | DistributedDataParallel)
 
 
-def _describe(kind: str, root: Any) -> tuple[str, Where | None]:
+def describe(kind: str, root: Any) -> tuple[str, Where | None]:
     if kind == "function":
         name, code = getattr(root, "__qualname__", type(root).__name__), root
     else:

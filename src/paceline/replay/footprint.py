@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -56,12 +55,11 @@ class Footprint:
         """The time to capture again the graphs that would make way for a recording."""
         return eviction.room_seconds(self._expected(arguments))
 
-    def has_room_for_backward(self, arguments: Arguments, tape: Tape, inputs: list[Any]) -> bool:
+    def has_room_for_backward(self, arguments: Arguments, tape: Tape, gradients: int) -> bool:
         """A replayed call keeps all its activations to the end of its backward pass, beside
         that pass's temporaries and two copies of the gradients."""
         if tape.gpu is None:
             return True
-        gradients = sum(x.nbytes for x in inputs if getattr(x, "requires_grad", False))
         given = tape.storages(tape.inputs)
         largest = max((v.nbytes for v in tape.values if v and v.storage not in given), default=0)
         needed = self._expected(arguments) + 2 * gradients + _TEMPORARIES * largest

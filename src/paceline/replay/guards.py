@@ -58,6 +58,7 @@ class Guards:
         self._storages = [tensor.untyped_storage() for tensor in self._fixed]  # keeps them unique
 
         fixed = set(sources.fixed)
+        self.arguments = sources.arguments  # how many of the first inputs are
         self.resident = [position in fixed for position in range(len(items))]
         tensors = [position for position, item in enumerate(items) if isinstance(item, Tensor)]
         self.loose = [position for position in tensors if position not in fixed]
@@ -74,6 +75,13 @@ class Guards:
         self._written_storages = frozenset(compat.storage_id(items[p]) for p in written & fixed)
         if not self._are_separate(items):
             raise Refusal("changes a tensor that shares memory with another that it is given")
+
+    def supply(self, lent: dict[int, Tensor], appended: Sequence[Tensor]) -> None:
+        """Hand these to every replay unchecked: some by position, and more that never move."""
+        for position, tensor in lent.items():
+            self._template[position] = tensor
+        self._template += appended
+        self.resident += [True] * len(appended)
 
     def bind(self, arguments: Arguments) -> list[Any] | Miss:
         """The tape's inputs for this call, if every guard holds."""

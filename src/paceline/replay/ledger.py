@@ -8,7 +8,7 @@ class Entry:
     """The regions of one class or function, taken together."""
 
     name: str
-    kind: str  # "module", "optimizer" or "function"
+    kind: str  # "module", "optimizer", "function" or "replicas"
     nested: bool  # tried only because a region around it was refused
     file: str | None  # the line that `reason` blames, or else the region's definition
     line: int | None

@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from paceline.replay import casts, compat, lookahead, places, results
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
+from paceline.replay.loans import Loans
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, internal
 from paceline.replay.signature import Arguments
@@ -21,7 +23,8 @@ from paceline.replay.trace import events, frames
 from paceline.replay.trace.state import State
 from paceline.replay.trace.tracer import Tracer
 
-_active: Tracer | None = None
+_active: dict[int, Tracer] = {}  # by thread
+_NO_LOANS = Loans()
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Recording:
     spent: list[int]  # the outputs whose graphs a backward pass inside the call has freed
     hooked: frozenset[int]  # the inputs that have gradient hooks
     overwritten: set[Hashable]  # places that it read as constants and then changed
+    lent: dict[int, int]  # inputs that no guard supplies, to their indices among the loans
+    drops_stores: bool  # whether it stored something in a loan, which a replay leaves out
+    unpacked: dict[int, int] = field(default_factory=dict)  # slots that stand in for inputs
+    packs: tuple[int, ...] = ()  # the inputs that those are cut from
+
+    @property
+    def parts(self) -> tuple["Recording", ...]:
+        """Those with a tape each. A subclass may stand for several."""
+        return (self,)
 
     def bind(self, arguments: Arguments) -> list[Any] | Miss:
         inputs = self.guards.bind(arguments)
@@ -53,13 +65,13 @@ class Recording:
 
 def interrupt(objection: Callable[[], Refusal | None]) -> None:
     """Refuse the call that is being recorded, if `objection`, which runs unwatched, has one."""
-    if _active is not None:
-        recorder = _active.recorder
+    if (tracer := _active.get(threading.get_ident())) is not None:
+        recorder = tracer.recorder
         was_busy, recorder.busy = recorder.busy, True
         refusal = objection()
         recorder.busy = was_busy
         if refusal is not None:
-            _active.stop(refusal)
+            tracer.stop(refusal)
 
 
 def obstacle() -> Refusal | None:
@@ -74,10 +86,13 @@ def obstacle() -> Refusal | None:
 
 
 def record(
-    call: Callable[[], Any], root: Any, arguments: Arguments, changing: frozenset[Hashable]
+    call: Callable[[], Any],
+    root: Any,
+    arguments: Arguments,
+    changing: frozenset[Hashable],
+    loans: Loans = _NO_LOANS,
 ) -> tuple[Any, Recording | Refusal]:
     """The call's result, and its recording. An exception from the call passes through."""
-    global _active
     recorder = Recorder()
     state = _state(recorder, arguments, root, changing)
     if isinstance(state, Refusal):
@@ -88,19 +103,19 @@ def record(
         casts.clear()  # a cached cast would be a tensor from nowhere
     with no_collection(), contextlib.ExitStack() as cleanup:
         cleanup.callback(tracer.forget)
-        _active = tracer
+        _active[threading.get_ident()] = tracer
         try:
             # A backward pass inside the call stays on this thread, where the tracer is.
             with torch.autograd.set_multithreading_enabled(False), recorder:
                 returned = events.watch(tracer, call)
         finally:
-            _active = None
+            del _active[threading.get_ident()]
         try:
             if recorder.refusal is None and compat.settings() != settings:
                 raise Refusal("leaves one of torch's modes changed")
             recorder.tape(())
             with compat.no_function_modes():
-                return returned, _assemble(returned, tracer, arguments)
+                return returned, _assemble(returned, tracer, arguments, loans)
         except Exception as error:
             return returned, internal(error)
 
@@ -115,19 +130,23 @@ def _state(
         return internal(error)
 
 
-def _assemble(returned: Any, tracer: Tracer, arguments: Arguments) -> Recording:
+def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans) -> Recording:
     state, recorder = tracer.state, tracer.recorder
     state.finish()
+    lent, drops_stores = loans.positions(state), loans.drop_writes(state)
     overwritten = _overwritten(state)
-    made, real = results.describe(returned, state, recorder)
+    made, real = results.describe(returned, state, recorder, lent)
     tape = recorder.tape(made.slots)
     checks = lookahead.plan(tape, recorder, len(arguments.tensors), made.stored_numbers)
     tape = pruned(tape, (op for check in checks for op in check.ops))
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
+    loans.drop_reads(state, lent)
     guards = Guards(state, arguments, tape)
-    return Recording(tape, guards, checks, made, bumped, outline, spent, hooked, overwritten)
+    return Recording(
+        tape, guards, checks, made, bumped, outline, spent, hooked, overwritten, lent, drops_stores
+    )
 
 
 def _overwritten(state: State) -> set[Hashable]:

@@ -10,7 +10,12 @@ from paceline import tracebacks
 
 Where = tuple[str, int]
 
-OWN_CODE = (os.path.dirname(__file__) + os.sep, tracebacks.__file__)
+_PACKAGE = os.path.dirname(tracebacks.__file__)
+# What may run inside a recorded call, and is no part of it.
+OWN_CODE = (
+    *(os.path.join(_PACKAGE, name, "") for name in ("replay", "parallel")),
+    tracebacks.__file__,
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORKS = ("torch", "keras", "numpy", "optree")
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from paceline.replay import audit, compat, recording, signature
 from paceline.replay.autograd import hook_limits
-from paceline.replay.backends import eviction, loop, pools, runner
+from paceline.replay.backends import eviction, loop, runner
 from paceline.replay.footprint import Footprint
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Miss
@@ -70,7 +70,7 @@ class Region:
             return caller.as_written(try_children)
 
     def call(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = self._retired or _flattened(args, kwargs)
+        arguments = self._retired or self._flattened(caller, args, kwargs)
         if isinstance(arguments, Refusal):
             return self.refuse(caller, arguments, try_children=self._retired is None)
         call = _Call(caller, arguments, self._tracks.visit(caller.root, arguments))
@@ -84,6 +84,32 @@ class Region:
             self._tracks.learn(call.track, variant, inputs)
             first_miss = first_miss or inputs
         return self._miss(call, first_miss)
+
+    # What a subclass replaces to stand for several calls at once
+
+    def _flatten(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return signature.flatten_call(args, kwargs)
+
+    def _watch(
+        self, caller: Caller, arguments: Arguments, changing: frozenset[Hashable]
+    ) -> tuple[Any, Recording | Refusal]:
+        return recording.record(caller.traced, caller.root, arguments, changing)
+
+    def _new_variant(self, made: Recording, *options: Any) -> Variant:
+        return Variant(made, *options)
+
+    def _follow_backward(self, sample: Sample, result: Any, first_node: int) -> None:
+        sample.follow_backward(signature.tensors_in(result), first_node)
+
+    # Bookkeeping
+
+    def _flattened(
+        self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | Refusal:
+        try:
+            return self._flatten(caller, args, kwargs)
+        except Refusal as refusal:
+            return refusal.detached()
 
     def _explain(self, refusal: Refusal) -> None:
         self.entry.reason = refusal.reason
@@ -134,7 +160,7 @@ class Region:
         elif self._is_timed and sum(max(1, len(op.writes)) for op in made.tape.ops) < _FEWEST_OPS:
             self._pause(track, Refusal("is too small to gain from replay"), is_final=True)
         else:
-            variant = Variant(made, changing, id(track), self._is_timed, cost)
+            variant = self._new_variant(made, changing, id(track), self._is_timed, cost)
             variant.last_used = self._tracks.calls
             track.cure = id(variant)
             track.variants.insert(0, variant)
@@ -145,9 +171,9 @@ class Region:
     def _recorded(
         self, call: _Call, changing: frozenset[Hashable]
     ) -> tuple[Any, Recording | Refusal, float]:
-        begun, caller = time.perf_counter(), call.caller
+        begun = time.perf_counter()
         with self._footprint.room_for(call.arguments, id(call.track), sets_up=True):
-            result, made = recording.record(caller.traced, caller.root, call.arguments, changing)
+            result, made = self._watch(call.caller, call.arguments, changing)
         cost = time.perf_counter() - begun
         self._charge(cost)
         hook_limits.watch(signature.tensors_in(result))
@@ -191,8 +217,8 @@ class Region:
     ) -> Any:
         track, entry, was_ready = call.track, self.entry, variant.is_ready
         if not was_ready:
-            tape = variant.recording.tape
-            if not self._footprint.has_room_for_backward(call.arguments, tape, inputs):
+            tape, gradients = variant.recording.tape, variant.gradient_bytes(inputs)
+            if not self._footprint.has_room_for_backward(call.arguments, tape, gradients):
                 raise Refusal(runner.NO_ROOM)
             self._footprint.make_room(call.arguments, id(track), sets_up=True)
         begun = time.perf_counter()
@@ -223,7 +249,7 @@ class Region:
             sample.begin_forward()
             result = call.caller.as_written(False)
             sample.end_forward()
-        sample.follow_backward(signature.tensors_in(result), first_node)
+        self._follow_backward(sample, result, first_node)
         return result
 
     def _accept(self, verdict: Verdict, variant: Variant) -> None:
@@ -241,7 +267,7 @@ class Region:
     def _drop(self, track: Track, variant: Variant, refusal: Refusal, is_final: bool) -> None:
         track.variants.remove(variant)
         self._pause(track, refusal, is_final)
-        pools.forget(variant.runner)
+        variant.free_graphs()
 
     def _audit(self, call: _Call, variant: Variant) -> Any:
         if self._is_timed:
@@ -255,7 +281,7 @@ class Region:
             pass
         elif audit.is_special(variant.recording, made):  # likewise; it is recorded afresh
             call.track.variants.remove(variant)
-            pools.forget(variant.runner)
+            variant.free_graphs()
         else:
             self._retired = Refusal(f"changed in a way that no guard saw: {difference}")
             self._tracks = Tracks(self._is_timed)
@@ -267,10 +293,3 @@ class Region:
                 flush=True,
             )
         return result
-
-
-def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | Refusal:
-    try:
-        return signature.flatten_call(args, kwargs)
-    except Refusal as refusal:
-        return refusal.detached()

@@ -1,7 +1,7 @@
 """What a call left behind: its return value, and what it stored in objects that outlive it."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,9 +55,14 @@ class Results:
         return built[self.returned]
 
 
-def describe(returned: Any, state: State, recorder: Recorder) -> tuple[Results, list[Tensor]]:
-    """The steps for this call's results, and the real tensor behind each of `Results.tensors`."""
-    writer = _Writer(state, recorder)
+def describe(
+    returned: Any, state: State, recorder: Recorder, lent: Container[int]
+) -> tuple[Results, list[Tensor]]:
+    """The steps for this call's results, and the real tensor behind each of `Results.tensors`.
+
+    A `lent` input is not at hand after a replay, so the tape has to output it.
+    """
+    writer = _Writer(state, recorder, lent)
     results = writer.results
     results.returned = writer.add(returned, None)
     writer.storing = True
@@ -70,7 +75,7 @@ def describe(returned: Any, state: State, recorder: Recorder) -> tuple[Results, 
 
 
 class _Writer:
-    def __init__(self, state: State, recorder: Recorder) -> None:
+    def __init__(self, state: State, recorder: Recorder, lent: Container[int]) -> None:
         self.results = Results()
         self.real: list[Tensor] = []
         self.storing = False
@@ -79,7 +84,7 @@ class _Writer:
         self._known: dict[int, int | None] = {}
         self._alive: list[Any] = []
         self._outputs: dict[int, int] = {}
-        self._inputs = {slot: position for position, slot in enumerate(recorder.inputs)}
+        self._inputs = {slot: at for at, slot in enumerate(recorder.inputs) if at not in lent}
 
     def require_lasting(self, key: Any, where: Where | None) -> None:
         if type(key) is tuple:

@@ -6,6 +6,8 @@ import weakref
 from types import CodeType, FrameType
 from typing import Any
 
+from paceline.replay import compat
+
 names: frozenset[str] = frozenset()
 _codes: set[CodeType] = set()
 _objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -35,6 +37,15 @@ def names_object(obj: Any) -> bool:
 
 def _names_of(cls: type) -> tuple[str, ...]:
     return cls.__name__, cls.__qualname__, f"{cls.__module__}.{cls.__qualname__}"
+
+
+def in_skipped_module() -> bool:
+    frame: FrameType | None = sys._getframe() if names or _objects else None
+    while frame is not None:
+        if frame.f_code.co_name == compat.INNER_CALL and names_object(frame.f_locals.get("self")):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def in_skipped_function() -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from paceline.replay.autograd import attach, hook_limits, link
 from paceline.replay.autograd.saved import Call, News, Order, Visible
-from paceline.replay.autograd.template import Template
+from paceline.replay.backends import pools
 from paceline.replay.backends.runner import Kept, Ran, Runner
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import internal
@@ -43,20 +43,29 @@ class Variant:
         self._owner = owner
         self._joint: attach.Joint | None = None
         self._visible = Visible(None)
-        self._template: Template | None = None
 
     def replay(
         self, inputs: list[Any], arguments: Arguments, sample: Sample | None
     ) -> tuple[Any, Ran]:
         """Do all that the call would. A `Refusal` means that nothing has changed."""
+        ran = self.run(inputs, arguments)
+        return self.finish(inputs, ran, arguments, sample), ran
+
+    def run(self, inputs: list[Any], arguments: Arguments, may_capture: bool = True) -> Ran:
+        """The first half of `replay`, which gives the device its work."""
+        if not self.is_ready:
+            return self._link(inputs, arguments)
+        if self._joint is not None:
+            hook_limits.require_known_order(self._joint.template, inputs)
+        ran = self.runner.run(inputs, self.recording.guards.resident if may_capture else None)
+        self._news.setup += ran.setup
+        return ran
+
+    def finish(
+        self, inputs: list[Any], ran: Ran, arguments: Arguments, sample: Sample | None
+    ) -> Any:
+        """The second half: the call's result, with gradients that lead to `inputs`."""
         recording = self.recording
-        if self.is_ready:
-            if self._template is not None:
-                hook_limits.require_known_order(self._template, inputs)
-            ran = self.runner.run(inputs, recording.guards.resident)
-            self._news.setup += ran.setup
-        else:
-            ran = self._link(inputs, arguments)
         if recording.bumped:
             torch.autograd.graph.increment_version([inputs[i] for i in recording.bumped])
         outputs = ran.outputs
@@ -66,7 +75,17 @@ class Variant:
         elif recording.spent:
             attach.spend(outputs, recording.spent)
         built = recording.results.build(inputs, outputs, arguments.containers)
-        return recording.results.commit(built), ran
+        return recording.results.commit(built)
+
+    def share_news(self, other: "Variant") -> None:
+        """Have this one's faults and set-up time count as the other's."""
+        self._news, self.faults = other._news, other.faults
+
+    def gradient_bytes(self, inputs: list[Any]) -> int:
+        return sum(item.nbytes for item in inputs if getattr(item, "requires_grad", False))
+
+    def free_graphs(self) -> None:
+        pools.forget(self.runner)
 
     def take_setup(self) -> float:
         """The seconds spent on captures and on recording backward passes, since last asked."""
@@ -81,6 +100,5 @@ class Variant:
         self.runner = Runner(linked.tape, len(linked.saved), self._owner)
         self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs), linked.read)
         self._visible = Visible(linked.tape, len(linked.outputs))
-        self._template = linked.template
         self.is_ready = True
         return Ran(linked.outputs, Kept(linked.saved), False, False)

@@ -6,14 +6,16 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 
+from paceline.parallel.figures import Figures
 from paceline.replay.ledger import Entry
 
 SCHEMA = 1
 
 
-def write_regions(path: str, entries: Iterable[Entry]) -> None:
+def write_regions(path: str, entries: Iterable[Entry], replicas: Iterable[Figures] = ()) -> None:
     """The file of `paceline run --report`."""
-    write(path, {"regions": [dataclasses.asdict(entry) for entry in entries]})
+    regions = [dataclasses.asdict(entry) for entry in entries]
+    write(path, {"regions": regions, "replicas": [dataclasses.asdict(each) for each in replicas]})
 
 
 def write(path: str, content: Mapping[str, object]) -> None:

@@ -65,7 +65,9 @@ def _gain(group: Sequence[Entry]) -> str:
     calls = sum(count for count, _, _ in timed)
     plain = sum(count * ms for count, ms, _ in timed) / calls
     replay = sum(count * ms for count, _, ms in timed) / calls
-    return f": {_ms(plain)} -> {_ms(replay)} ms a call, {plain / replay:.2f}x (measured)"
+    times = f"{milliseconds(plain)} -> {milliseconds(replay)} ms"
+    call = "a forward pass" if group[0].kind == "replicas" else "a call"
+    return f": {times} {call}, {plain / replay:.2f}x (measured)"
 
 
 def _refused_lines(entries: Sequence[Entry]) -> list[Text]:
@@ -139,5 +141,5 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _ms(value: float) -> str:
+def milliseconds(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -54,6 +54,7 @@ class Joint:
     def __init__(
         self, template: Template, inputs: int, outputs: int, read: dict[int, int] | None = None
     ) -> None:
+        self.template = template
         self._inputs, self._outputs = inputs, outputs
         index: dict[Edge, int] = dict(template.leaves)
         index.update({edge: inputs + i for edge, i in template.outputs.items()})

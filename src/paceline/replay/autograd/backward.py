@@ -155,14 +155,16 @@ def _derive(
     indices = {id(grad): index for index, grad in enumerate(outputs)}
     layout = [None if grad is None else indices[id(grad)] for grad in found]
     tape = _tape(recorder, outputs, slots, call) if record else None
-    runner = None if tape is None else Runner(tape, len(saved))
+    early = [index for i in segment.packs if (index := layout[i]) is not None]
+    runner = None if tape is None else Runner(tape, len(saved), early=early)
     joint = None
     if create_graph:
         leaves = [*(graph.edge(s) if s.requires_grad else None for s in seeds), *segment.leaves]
         distinct = [*range(len(seeds)), *(len(seeds) + i for i in segment.individual)]
         distinct += range(len(leaves), len(leaves) + len(roots))
         leaves += roots
-        joint = make_joint(Template(outputs, leaves, distinct), len(leaves), len(outputs))
+        higher = Template(outputs, leaves, distinct, [len(seeds) + i for i in segment.packs])
+        joint = make_joint(higher, len(leaves), len(outputs))
         outputs = [output.detach() for output in outputs]
     else:
         # AccumulateGrad adopts a tensor that nothing else refers to, so an alias must not get out.

@@ -34,6 +34,9 @@ def watch(results: Sequence[Tensor]) -> None:
 
 
 def require_known_order(template: Template, inputs: Sequence[Any]) -> None:
+    suspects = template.leaves.values() if _has_higher_orders else template.crowded
+    if not suspects or not has_hooks(list(map(inputs.__getitem__, suspects))):
+        return
     # Parameters that get ready together run as the heap has them, which only for two is known.
     for positions in template.crowds:
         leaves = _leaves(inputs, positions)

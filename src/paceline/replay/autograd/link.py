@@ -33,14 +33,14 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
     with no_collection(), _undone_on_failure(tape, inputs), compat.as_recorded():
         private = template.stand_ins(inputs)
         leaves = [graph.edge(x) if getattr(x, "requires_grad", False) else None for x in private]
-        run = compat.with_python_warnings(lambda: _Run(tape, private))
+        run = compat.with_python_warnings(lambda: _Run(tape, private, recording.unpacked))
         outputs = [run.env[slot] for slot in tape.outputs]
         distinct = sorted({*recording.guards.loose, *recording.hooked})
-        linked = Template(outputs, leaves, distinct)
+        linked = Template(outputs, leaves, distinct, recording.packs)
         hook_limits.require_known_order(linked, inputs)
         built = recording.results.build(private, outputs, given)
         tensors = [built[index] for index in recording.results.tensors]
-        if graph.outline(tensors, linked.leaves.get) != recording.outline:
+        if graph.outline(tensors, (linked.leaves | run.unpacked).get) != recording.outline:
             raise Refusal("builds an autograd graph that its operations alone do not give")
         if any(compat.version(tensor) != version for tensor, version in run.versions):
             raise Refusal("changes a tensor in place after autograd has saved it")
@@ -55,8 +55,9 @@ def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> L
 
 
 class _Run:
-    def __init__(self, tape: Tape, inputs: list[Any]) -> None:
+    def __init__(self, tape: Tape, inputs: list[Any], unpacked: dict[int, int]) -> None:
         self.env = tape.environment(inputs)
+        self.unpacked: dict[compat.Edge, int] = {}  # to the positions that they were recorded at
         self.values = list(tape.values)
         self.ops: list[Op] = []
         self.indices: dict[tuple[int, bool], int] = {}  # by slot, and if it is an output read again
@@ -75,6 +76,8 @@ class _Run:
             for recorded, dead in zip(tape.ops, tape.dead_after, strict=True):
                 for op in self._lowered(recorded):
                     self._run(op)
+                for slot in unpacked.keys() & recorded.outs if unpacked else ():
+                    self.unpacked[graph.edge(self.env[slot])] = unpacked[slot]
                 for slot in dead:
                     self.env[slot] = None
 

@@ -62,6 +62,7 @@ class Segment:
     below: dict[Node, set[int]] = field(default_factory=dict)  # the edges where a pass must stop
     individual: list[int] = field(default_factory=list)  # the leaves that are not parameters
     parameters: list[int] = field(default_factory=list)  # the other leaves, in order of first use
+    packs: list[int] = field(default_factory=list)  # the leaves that hold many parameters each
     tapes: dict[Any, Any] = field(default_factory=dict)
 
     def gradients(
@@ -102,10 +103,15 @@ def _stopped_at(edges: dict[Node, set[int]]) -> Iterator[None]:
 
 class Template:
     """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them a
-    backward pass must reach only from the outputs that depend on them, whatever that costs."""
+    backward pass must reach only from the outputs that depend on them, whatever that costs.
+    `packs` all come from one node, and so are never told apart."""
 
     def __init__(
-        self, outputs: Sequence[Any], leaves: Sequence[Edge | None], distinct: Sequence[int]
+        self,
+        outputs: Sequence[Any],
+        leaves: Sequence[Edge | None],
+        distinct: Sequence[int],
+        packs: Sequence[int] = (),
     ) -> None:
         self.leaves = {edge: position for position, edge in enumerate(leaves) if edge is not None}
         self.outputs: dict[Edge, int] = {}
@@ -118,23 +124,22 @@ class Template:
                         at = graph.edge(output.view_as(output) if is_dense else output.clone())
                 self.outputs[at] = index
         self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
-        order = graph.nodes(self.outputs, self.leaves)
-        below = {node: graph.successors(node) for node in order}
-        self.segments = _segments(self, order, below)
+        self.packs = frozenset(edge for p in packs if (edge := leaves[p]) is not None)
+        below = {node: graph.successors(node) for node in graph.nodes(self.outputs, self.leaves)}
+        self.segments = _segments(self, below)
         taken = ({self.leaves[at] for at in edges if at in self.leaves} for edges in below.values())
         self.crowds = [inputs for inputs in taken if len(inputs) > 2]  # that one operation takes
+        self.crowded = set().union(*self.crowds)
 
 
-def _segments(
-    template: Template, order: list[Node], below: dict[Node, list[Edge]]
-) -> list[Segment]:
+def _segments(template: Template, below: dict[Node, list[Edge]]) -> list[Segment]:
     """Cut the graph so that the script's graph has the same paths between visible tensors.
 
     A pass then runs the hooks, and frees the nodes, that plain Python's would. Each segment costs
     a launch, so where telling parameters apart would take many more (one for each layer with
     spectral norm, say) they are not told apart.
     """
-    if any(isinstance(node, compat.PythonNode) for node in order):
+    if any(isinstance(node, compat.PythonNode) for node in below):
         raise RuntimeError("a higher-order gradient leaves the replayed region")
     above = _kinds_above(template, below, template.leaves)
     if (count := len(set(above.values()))) > _MOST_EXTRA_SEGMENTS:
@@ -144,7 +149,7 @@ def _segments(
     # These sets only grow on the way down, so this order puts lower segments first.
     keys = sorted(dict.fromkeys(above.values()), key=int.bit_count, reverse=True)
     segments = {key: Segment() for key in keys}
-    _connect(template, order, below, {node: segments[above[node]] for node in order})
+    _connect(template, below, {node: segments[above[node]] for node in below})
     return list(segments.values())
 
 
@@ -155,7 +160,8 @@ def _kinds_above(
 
     Outputs are of one kind if they lead to the same `inputs` and other outputs.
     """
-    bits = {at: 1 << bit for bit, at in enumerate((*inputs, *template.outputs))}
+    told_apart = enumerate((*inputs, *template.outputs), 1)
+    bits = {at: 1 if at in template.packs else 1 << bit for bit, at in told_apart}
     reaches = dict.fromkeys(below, 0)
     for node in reversed(below):
         for at in below[node]:
@@ -171,12 +177,10 @@ def _kinds_above(
     return above
 
 
-def _connect(
-    template: Template, order: list[Node], below: dict[Node, list[Edge]], owner: dict[Node, Segment]
-) -> None:
+def _connect(template: Template, below: dict[Node, list[Edge]], owner: dict[Node, Segment]) -> None:
     roots = dict.fromkeys(template.outputs)
     leaves: dict[Segment, dict[Edge, int]] = {segment: {} for segment in owner.values()}
-    for node in order:
+    for node in below:
         edges, made = leaves[owner[node]], compat.sequence_nr(node)
         for at in below[node]:
             if at in template.leaves or owner[at[0]] is not owner[node]:
@@ -191,6 +195,7 @@ def _connect(
         segment.individual = [
             i for i, at in enumerate(edges) if at in template.distinct or at not in template.leaves
         ]
+        segment.packs = [i for i, at in enumerate(edges) if at in template.packs]
         first_used = list(edges.values())
         others = set(range(len(edges))).difference(segment.individual)
         segment.parameters = sorted(others, key=first_used.__getitem__)

@@ -9,7 +9,7 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from paceline.replay.garbage import no_collection
 from paceline.replay.tape import Op, Ref, Tape, numbers_first
 
 aten = torch.ops.aten
+_READY = "_paceline_ready"
 
 
 class NotCapturable(Exception):
@@ -44,11 +45,36 @@ class _HostStep:
         return None
 
 
+@dataclass(frozen=True)
+class _Handover:
+    """Copies an output out between two graphs, so that other streams can start on it."""
+
+    index: int
+    tensor: Tensor
+
+    def run(self, outputs: list[Any]) -> None:
+        pools.with_room(lambda: outputs.__setitem__(self.index, self.tensor.clone()))
+        event = torch.cuda.current_stream(self.tensor.device).record_event()
+        vars(outputs[self.index])[_READY] = event, compat.version(outputs[self.index])
+
+
+def ready_event(tensor: Tensor) -> torch.cuda.Event | None:
+    """For an output that was handed over early, and that autograd has added nothing to since."""
+    event, version = vars(tensor).pop(_READY, (None, None))
+    return event if version == compat.version(tensor) else None
+
+
+class Outputs(NamedTuple):
+    results: int  # those after these are kept for a backward pass
+    are_leased: bool  # whether the kept ones stay in the pool
+    early: Sequence[int]
+
+
 @dataclass
 class Program:
     """One capture of a tape, for one set of addresses."""
 
-    steps: list[torch.cuda.CUDAGraph | _HostStep] = field(default_factory=list)
+    steps: list[torch.cuda.CUDAGraph | _HostStep | _Handover] = field(default_factory=list)
     host_inputs: list[tuple[int, int]] = field(default_factory=list)  # slot and position
     constants: dict[int, Any] = field(default_factory=dict)
     staged: Port = field(default_factory=lambda: Port({}))
@@ -66,13 +92,15 @@ class Program:
         env = dict(self.constants)
         for slot, position in self.host_inputs:
             env[slot] = inputs[position]
+        outputs = self.outputs.copy()
         for step in self.steps:
             if isinstance(step, _HostStep):
                 step.run(env)
+            elif isinstance(step, _Handover):
+                step.run(outputs)
             else:
                 step.replay()
         self.written.write_back(inputs)
-        outputs = self.outputs.copy()
         pools.with_room(lambda: self.cloned.clone_into(outputs))
         for index, slot in self.host_outputs:
             outputs[index] = env[slot]
@@ -84,18 +112,17 @@ class Program:
 @no_collection()
 def capture(
     tape: Tape,
-    results: int,
+    outputs: Outputs,
     inputs: Sequence[Any],
     resident: Sequence[bool],
     pool: pools.Pool,
-    leased: bool,
     on_host: set[Any],
 ) -> Program:
-    """Nothing runs, so no state changes. Outputs after the first `results` are kept tensors."""
+    """Nothing runs, so no state changes."""
     program = Program()
     with _recording_graphs(pool, program) as graphs:
         builder = _Builder(numbers_first(tape), program, graphs, on_host)
-        builder.build(results, inputs, resident, leased)
+        builder.build(outputs, inputs, resident)
     if not compat.pool_is_unallocated(pool.device, pool.handle):
         raise RuntimeError("an operation kept GPU memory for itself")
     return program
@@ -188,19 +215,34 @@ class _Builder:
         self._tape, self._program, self._graphs, self._on_host = tape, program, graphs, on_host
         self._env: dict[int, Any] = {}  # the values on the GPU
 
-    def build(
-        self, results: int, inputs: Sequence[Any], resident: Sequence[bool], leased: bool
-    ) -> None:
+    def build(self, outputs: Outputs, inputs: Sequence[Any], resident: Sequence[bool]) -> None:
+        handovers = self._makers(outputs.early)
         try:
             written = self._take_inputs(inputs, resident)
             for op, dead in zip(self._tape.ops, self._tape.dead_after, strict=True):
                 self._add(op)
+                if (index := handovers.get(id(op))) is not None:
+                    tensor = compat.unowned(self._env[self._tape.outputs[index]])
+                    self._program.steps.append(_Handover(index, tensor))
                 for slot in dead:
                     self._env.pop(slot, None)
             self._program.written = Port({p: compat.unowned(t) for p, t in written.items()})
-            self._give_outputs(results, resident, leased)
+            self._give_outputs(outputs, resident, set(handovers.values()))
         finally:
             self._env.clear()
+
+    def _makers(self, early: Sequence[int]) -> dict[int, int]:
+        """The early outputs that nothing changes later, by the id of each one's operation."""
+        tape, found = self._tape, {}
+        for index in early:
+            slot = tape.outputs[index]
+            value = tape.tensor(slot)
+            for op in reversed(tape.ops) if value.device.type == "cuda" else ():
+                if slot in op.outs:
+                    found[id(op)] = index
+                if slot in op.outs or value.storage in tape.storages(op.writes):
+                    break
+        return found
 
     def _take_inputs(self, inputs: Sequence[Any], resident: Sequence[bool]) -> dict[int, Tensor]:
         tape, staged = self._tape, {}
@@ -258,7 +300,8 @@ class _Builder:
             step = _HostStep(Op(aten.fill_.Scalar, (*step.targets.values(), *op.args)), {})
         self._program.steps.append(step)
 
-    def _give_outputs(self, results: int, resident: Sequence[bool], leased: bool) -> None:
+    def _give_outputs(self, outputs: Outputs, resident: Sequence[bool], handed: set[int]) -> None:
+        results, leased = outputs.results, outputs.are_leased
         tape, program, cloned = self._tape, self._program, {}
         positions = {slot: position for position, slot in enumerate(tape.inputs)}
         lasting = tape.storages(slot for slot, p in positions.items() if resident[p])
@@ -278,6 +321,6 @@ class _Builder:
             elif is_kept and leased:
                 program.outputs[index] = compat.unowned(tensor)
                 program.lent.add(index - results)
-            else:
+            elif index not in handed:
                 cloned[index] = compat.unowned(tensor)
         program.cloned = Port(cloned)

@@ -48,10 +48,16 @@ class Ran(NamedTuple):
 
 
 class Runner:
-    """The last `kept` of the tape's outputs are only for a backward pass."""
+    """The last `kept` of the tape's outputs are only for a backward pass.
 
-    def __init__(self, tape: Tape, kept: int = 0, owner: int | None = None) -> None:
+    The `early` outputs are handed over as soon as they are complete: see `capture.ready_event`.
+    """
+
+    def __init__(
+        self, tape: Tape, kept: int = 0, owner: int | None = None, early: Sequence[int] = ()
+    ) -> None:
         self.tape = tape
+        self._early = early
         self._results = len(tape.outputs) - kept
         self._owner = owner
         self._on_host: set[Any] = set()
@@ -135,7 +141,8 @@ class Runner:
         pools.drop_cache(pool.device)
         before = torch.cuda.memory_reserved(pool.device)
         try:
-            options = (self._results, inputs, resident, pool, self._leases, self._on_host)
+            outputs = capture.Outputs(self._results, self._leases, self._early)
+            options = (outputs, inputs, resident, pool, self._on_host)
             program = compat.with_python_warnings(lambda: capture.capture(self.tape, *options))
         except torch.OutOfMemoryError:
             return Refusal(NO_ROOM)

@@ -1,0 +1,116 @@
+"""Route `nn.DataParallel` and the functions of `torch.nn.parallel` to resident replicas."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline import tracebacks
+from paceline.parallel import anywhere, crew, devices, forward, handles
+from paceline.replay import compat
+from paceline.replay import patch as replay_patch
+from paceline.replay.settings import Settings
+
+_undo = contextlib.ExitStack()
+_patched: set[str] = set()
+
+
+def install(settings: Settings) -> None:
+    """Call it after replay's `install`, whose patch of `forward` this has to wrap."""
+    devices.replicas = settings.replicas
+    if (settings.mode == "off" and settings.replicas is None) or not devices.are_supported():
+        return
+    _wrap(nn.DataParallel, "forward", _forward)
+    _wrap(nn.DataParallel, "parallel_apply", _dropping_original(forward.apply_for_wrapper))
+    functions: dict[str, Callable[..., Any]] = {"data_parallel": forward.data_parallel}
+    if settings.replicas or torch.cuda.device_count():
+        functions |= {"replicate": _replicate, "parallel_apply": _parallel_apply}
+    for name, function in functions.items():
+        modules = (compat.PARALLEL_MODULES[name], compat.PARALLEL_MODULES["data_parallel"])
+        for owner in {nn.parallel, *modules}:
+            _wrap(owner, name, function)
+    if settings.replicas:
+        _wrap(nn.DataParallel, "__init__", _initialise)
+        _allow_any_device()
+
+
+def install_for(wrapper: Any) -> None:
+    """The little that `paceline.DataParallel` needs when nothing else is enabled."""
+    if len(wrapper.device_ids) > 1 and not replay_patch.is_installed():
+        replay_patch.install(Settings(), takes_all=False)
+    if devices.CPU in wrapper.device_ids:
+        _allow_any_device()
+
+
+def uninstall() -> None:
+    devices.replicas = None
+    crew.forget()
+    _patched.clear()
+    _undo.close()
+
+
+def _allow_any_device() -> None:
+    if "anywhere" not in _patched:
+        _patched.add("anywhere")
+        for stand_in in anywhere.STAND_INS:
+            _wrap(*stand_in)
+
+
+def _wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """Replace an attribute by `function`, whose first argument is the original."""
+    original, own = getattr(owner, name), vars(owner).get(name)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if forward.is_compiling():
+            return original(*args, **kwargs)
+        try:
+            return function(original, *args, **kwargs)
+        except BaseException as error:
+            tracebacks.strip(error)
+            raise
+
+    def restore() -> None:
+        if getattr(owner, name) is call:
+            delattr(owner, name) if own is None else setattr(owner, name, own)
+
+    compat.hide_from_compiler(call)
+    setattr(owner, name, call)
+    _undo.callback(restore)
+
+
+def _dropping_original(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda original, *args, **kwargs: function(*args, **kwargs)
+
+
+def _forward(original: Any, wrapper: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+    return forward.of_wrapper(wrapper, inputs, kwargs, functools.partial(original, wrapper))
+
+
+def _replicate(original: Any, network: Any, devices: Any, detach: bool = False) -> Any:
+    return handles.replicate(network, devices, detach)
+
+
+def _parallel_apply(
+    original: Any, modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None
+) -> Any:
+    return handles.parallel_apply(modules, inputs, kwargs_tup, devices)
+
+
+def _initialise(
+    original: Any,
+    wrapper: Any,
+    module: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+) -> None:
+    """Under `--replicas`, a script may name GPUs that this machine lacks."""
+    ids = None if device_ids is None else devices.ids_of(device_ids)
+    output = None if output_device is None else devices.id_of(output_device)
+    original(wrapper, module, ids, output, dim)
+    wrapper.dim = dim  # PyTorch leaves these out without a GPU
+    wrapper.output_device = getattr(wrapper, "output_device", devices.CPU)

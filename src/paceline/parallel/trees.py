@@ -1,0 +1,104 @@
+"""A replica's modules: what PyTorch's `replicate` would make, from a blueprint."""
+
+import contextlib
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from paceline.parallel.blueprint import BUFFERS, CHILDREN, PARAMETERS, Blueprint, filled, is_keras
+from paceline.replay import compat, kinds
+from paceline.replay.loans import Loans
+
+
+class Tree:
+    """The same module objects serve call after call, unless something else gets hold of one."""
+
+    def __init__(self, blueprint: Blueprint, root: Any = None) -> None:
+        """`root`, if given, is turned into the first module."""
+        self._blueprint = blueprint
+        self.modules: list[Any] = [object.__new__(part.cls) for part in blueprint.parts]
+        if root is not None:
+            object.__setattr__(root, "__class__", blueprint.parts[0].cls)
+            self.modules[0] = root
+        self.variables: dict[int, Tensor] = {}  # for `keras_variables`
+        self._references: list[int] = []
+
+    def dress(self, tensors: Sequence[Tensor], is_first: bool) -> None:
+        """Give it the module's present attributes, and `tensors` in place of the sources."""
+        for index, attributes in enumerate(self._blueprint.attributes):
+            self._dress(index, attributes.copy(), {}, tensors)
+        self._lend_variables(tensors, is_first)
+        self._references = self._count_references()
+
+    def undress(self) -> bool:
+        """Let go of the call's tensors. False if that cannot be: a checkpoint, for one, runs the
+        replica again during the backward pass. It then belongs to whoever holds it."""
+        if self._count_references() != self._references:
+            return False
+        for module in self.modules:
+            object.__setattr__(module, "__dict__", {})
+        self.variables = {}
+        return True
+
+    @contextlib.contextmanager
+    def staged(self, tensors: Sequence[Tensor], is_first: bool) -> Iterator[Loans]:
+        """Dress it in the blueprint's stage, for a recording. The first replica's buffers are the
+        module's own, and are guarded like anything else that the call reads."""
+        blueprint, objects = self._blueprint, list(self.modules)
+        try:
+            for index, stage in enumerate(blueprint.stage):
+                buffers = blueprint.stage_buffers[index] if is_first else {}
+                objects += self._dress(index, stage, buffers, tensors)
+                objects += [] if is_first else [buffers]
+            self._lend_variables(tensors, is_first)
+            lent = tensors[: blueprint.weights] if is_first else tensors
+            scratch = frozenset(map(id, [*blueprint.stage, *blueprint.stage_buffers]))
+            yield Loans(lent, frozenset(map(id, [*objects, *lent, self.variables])), scratch)
+        finally:
+            for index, module in enumerate(self.modules):
+                stage = blueprint.stage[index]
+                object.__setattr__(module, "__dict__", stage | {BUFFERS: stage[BUFFERS].copy()})
+                blueprint.reset_stage(index)
+
+    def _dress(
+        self, index: int, own: dict[str, Any], buffers: dict[str, Any], tensors: Sequence[Tensor]
+    ) -> list[Any]:
+        """Fill the two dictionaries. The result is the other containers that this makes."""
+        module, part = self.modules[index], self._blueprint.parts[index]
+        weights = {name: tensors[at] for name, at in part.parameters if at is not None}
+        buffers.update(filled(part.buffers, tensors))
+        made: dict[str, Any] = {
+            PARAMETERS: {name: None for name, at in part.parameters if at is None},
+            CHILDREN: filled(part.children, self.modules),
+            compat.FORMER_PARAMETERS: OrderedDict(weights),
+        }
+        if issubclass(part.cls, nn.RNNBase):
+            made |= {name: own[name].copy() for name in compat.RNN_LISTS}
+        own |= {**made, **weights, BUFFERS: buffers, compat.IS_REPLICA: True}
+        object.__setattr__(module, "__dict__", own)
+        if _minds_assignments(part.cls):
+            for name, item in (made[CHILDREN] | weights | buffers).items():
+                if item is not None:
+                    setattr(module, name, item)
+        return list(made.values())
+
+    def _lend_variables(self, tensors: Sequence[Tensor], is_first: bool) -> None:
+        # A frozen variable may be a statistic, which the first replica updates where it lies.
+        sources = self._blueprint.sources
+        self.variables = {
+            id(variable): tensors[index]
+            for variable, index in self._blueprint.variables
+            if not is_first or sources[index].requires_grad
+        }
+
+    def _count_references(self) -> list[int]:
+        return [*map(sys.getrefcount, self.modules), *map(weakref.getweakrefcount, self.modules)]
+
+
+@kinds.by_class
+def _minds_assignments(cls: Any) -> bool:
+    return cls.__setattr__ is not nn.Module.__setattr__ and not is_keras(cls)
