@@ -2,8 +2,8 @@
 
     python benchmarks/sequential.py WORKLOAD [ARG...]
 
-This is the reference for DataParallel's results. It shares no code with Paceline's or PyTorch's, and
-so also works on a CPU, and where replicas on one card would share the buffers that they write.
+This is the reference for DataParallel's results. It shares no code with Paceline's or PyTorch's,
+and so also works on a CPU, and where replicas on one card would share buffers that they write.
 """
 
 import importlib

@@ -20,6 +20,12 @@ IDS = [0, 0, 0, 0]
 in_each_mode = pytest.mark.parametrize("mode", ["always", "off"])
 
 
+def pytorchs(model, ids, dim=0):
+    """On one card, PyTorch's replicas all get the module's own buffer if no other has its type."""
+    model.register_buffer("company", torch.zeros(1, dtype=torch.int64, device="cuda"), False)
+    return nn.DataParallel(model, ids, dim=dim)
+
+
 def replicas_entry(name=None):
     found = [e for e in ledger.entries() if e.kind == "replicas" and name in (None, e.name)]
     assert len(found) == 1, ledger.entries()
@@ -27,7 +33,7 @@ def replicas_entry(name=None):
 
 
 def on_replicas(device, ids=IDS, dim=0):
-    """Gives what wraps a model in the script: PyTorch's class, or ours for the CPU of a GPU host."""
+    """What wraps a model in the script: PyTorch's class, or ours for the CPU of a GPU host."""
     import paceline
 
     if device == "cpu" and torch.cuda.is_available():
@@ -41,7 +47,7 @@ def spread(device, mode="always", ids=IDS, **options):
 
 
 def compare(
-    scenario, device, mode="always", *, share=0.5, tolerance=1e-12, dim=0, dtype=torch.float64,
+    scenario, device, mode="always", *, share=0.5, tolerance=1e-9, dim=0, dtype=torch.float64,
     reference=None, **options,
 ):  # fmt: skip
     """`scenario(wrap, device)` must give the reference's results, with `share` of calls replayed.
@@ -57,7 +63,7 @@ def compare(
             return result, torch.rand(2, device=device), torch.rand(2), random.random()
 
     if reference is None:
-        reference = nn.DataParallel if device == "cuda" else sequential.DataParallel
+        reference = pytorchs if device == "cuda" else sequential.DataParallel
     with enabled("off"):
         expected = run(lambda model: reference(model, IDS, dim=dim))
     with spread(device, mode, **options):

@@ -145,3 +145,30 @@ def test_a_host_read_of_a_buffer_is_checked_for_each_replica(device):
 
     scenario = training(make, sizes=SIZES, before=before)
     compare(scenario, device, reference=sequential.DataParallel)
+
+
+@pytest.mark.parametrize("start", [0.0, torch.zeros(())])
+def test_a_running_total_in_a_shared_dictionary_counts_every_replica(device, start):
+    def scenario(wrap, device):
+        state = {"total": start.to(device) if torch.is_tensor(start) else start}
+
+        def adding(self, hidden):
+            state["total"] = state["total"] + (
+                hidden.detach().sum() if torch.is_tensor(start) else 1
+            )
+            return hidden
+
+        return train(wrap(Net(adding).to(device)), device), state
+
+    compare(scenario, device, share=0, reference=sequential.DataParallel)
+    assert replicas_entry().reason == "updates Python state that all its replicas share"
+
+
+def test_a_weight_that_is_also_reached_through_the_original(device):
+    def make():
+        model = Net(lambda self, hidden: hidden * original[0].mean())
+        original[:] = [model.last.weight]
+        return model
+
+    original = []
+    compare(training(make), device)

@@ -53,7 +53,7 @@ def test_nested_cpu_and_keyword_arguments_and_scalar_results(device, mode):
         assert out["loss"].shape == (4,) and out["out"][1][1] is None
         return out["loss"].mean() + out["out"][0].mean() + out["out"][1][0].square().mean()
 
-    compare(training(Nested, call=call), device, mode, tolerance=1e-9)
+    compare(training(Nested, call=call), device, mode)
 
 
 def test_another_dimension(device):

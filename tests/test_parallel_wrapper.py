@@ -308,3 +308,29 @@ def test_only_the_weights_that_are_used_are_moved(device):
     assert measured.batch == [2, 2, 2, 2] and measured.replayed and measured.trains
     assert min(measured.samples_per_s, measured.moving_ms, measured.replica_ms) > 0
     assert list(measured.memory) == (["cuda:0"] if device == "cuda" else [])
+
+
+def test_patching_does_not_ask_for_gpus(monkeypatch):
+    """That would fix CUDA_VISIBLE_DEVICES before a script could set it."""
+    asked = []
+    for name in ("is_available", "device_count"):
+        monkeypatch.setattr(torch.cuda, name, lambda name=name: asked.append(name))
+    with enabled(replicas=2):
+        assert asked == []
+
+
+@on_each_device
+def test_a_subclass_with_its_own_forward_gets_the_replicas_asked_for(device):
+    class Own(nn.DataParallel):
+        def forward(self, x):
+            shares, named = self.scatter((x,), {}, self.device_ids)
+            replicas = self.replicate(self.module, self.device_ids[: len(shares)])
+            return self.parallel_apply(replicas, shares, named)
+
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("`--replicas` would use the GPU")
+    with enabled(replicas=3):
+        wrapper = Own(Net().to(device), [0])
+        for _ in range(STEPS):
+            assert [len(out) for out in wrapper(torch.randn(8, 4).to(device))] == [3, 3, 2]
+    assert replicas_entry().replayed > STEPS / 2 and len(wrapper.device_ids) <= 1

@@ -101,7 +101,7 @@ def scatter_apply(original: Any, targets: Any, sizes: Any, dim: int, tensor: Ten
 def gather_apply(original: Any, target: Any, dim: int, *tensors: Tensor) -> Any:
     if any(tensor.is_cpu for tensor in tensors):
         return gather(target, dim, *tensors)
-    return original(target if devices.is_cpu(target) else devices.id_of(target), dim, *tensors)
+    return original("cpu" if devices.is_cpu(target) else devices.id_of(target), dim, *tensors)
 
 
 def broadcast_apply(original: Any, targets: Any, *tensors: Tensor) -> Any:

@@ -38,7 +38,9 @@ def place(wanted: Sequence[int]) -> tuple[int, ...]:
     """The device of each replica: those wanted, or under `--replicas` those and then the rest."""
     if replicas is None:
         return tuple(wanted)
-    there = list(dict.fromkeys([*wanted, *range(torch.cuda.device_count())])) or [CPU]
+    gpus = torch.cuda.device_count()
+    named = (each % gpus if gpus and each != CPU else CPU for each in wanted)
+    there = list(dict.fromkeys([*named, *range(gpus)])) or [CPU]
     return tuple(itertools.islice(itertools.cycle(there), replicas))
 
 
@@ -46,6 +48,6 @@ def are_separate_gpus(ids: Sequence[int]) -> bool:
     return CPU not in ids and len(set(ids)) == len(ids)
 
 
-def are_supported() -> bool:
-    """Not so beside another kind of accelerator, whose ids these would be mistaken for."""
-    return torch.cuda.is_available() or replicas is not None or not torch.accelerator.is_available()
+def are_known(ids: Sequence[int] = ()) -> bool:
+    """Not so if ids may mean another kind of accelerator. This starts CUDA's driver."""
+    return replicas is not None or CPU in ids or torch.cuda.is_available()

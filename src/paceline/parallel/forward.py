@@ -26,16 +26,13 @@ def of_wrapper(
     wrapper: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any], original: Callable[..., Any]
 ) -> Any:
     ids = devices.place(wrapper.device_ids)
-    if len(ids) < 2 or not devices.are_supported():
-        if ids == (devices.CPU,):
-            return wrapper.module(*inputs, **kwargs)
-        if len(ids) < len(wrapper.device_ids):  # `--replicas 1`
-            args, named = wrapper.scatter(inputs, kwargs, list(ids))
-            return wrapper.module(*(args[0] if args else ()), **(named[0] if named else {}))
+    if ids == (devices.CPU,):
+        return wrapper.module(*inputs, **kwargs)
+    if len(ids) < 2 or not devices.are_known(ids):
         return original(*inputs, **kwargs)
     crew.announce()
     if not hasattr(wrapper, "dim"):  # made without a GPU, before `--replicas` took effect
-        wrapper.dim = 0
+        wrapper.dim, wrapper.output_device = 0, devices.CPU
     args, named = _or_nothing(*wrapper.scatter(inputs, kwargs, list(ids)))
     if _has_own_steps(wrapper):
         _require_on_first(wrapper.module, ids)
@@ -43,13 +40,13 @@ def of_wrapper(
         outputs = wrapper.parallel_apply(replicas, args, named)
     else:
         outputs = _replicas(wrapper.module, ids[: len(args)], args, named, wrapper.dim, wrapper)
-    return wrapper.gather(outputs, getattr(wrapper, "output_device", devices.CPU))
+    return wrapper.gather(outputs, wrapper.output_device)
 
 
 def apply_for_wrapper(wrapper: Any, replicas: Any, inputs: Any, kwargs: Any) -> list[Any]:
     ids = devices.place(wrapper.device_ids)
-    if len(ids) < len(replicas):  # a subclass that does not go by `--replicas`
-        ids = tuple(wrapper.device_ids)
+    if not devices.are_known(ids):
+        return pytorch.PARALLEL_APPLY(replicas, inputs, kwargs, ids[: len(replicas)])  # type: ignore[no-any-return]
     return handles.parallel_apply(replicas, inputs, kwargs, ids[: len(replicas)])
 
 
@@ -64,9 +61,7 @@ def data_parallel(
 ) -> Any:
     wanted = range(torch.cuda.device_count()) if device_ids is None else device_ids
     ids = devices.place(devices.ids_of(wanted))
-    if not (torch.cuda.is_available() or devices.replicas) or (
-        len(ids) < 2 and not devices.replicas
-    ):
+    if devices.replicas is None and (len(ids) < 2 or not devices.are_known()):
         return original(module, inputs, device_ids, output_device, dim, module_kwargs)
     crew.announce()
     given = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)

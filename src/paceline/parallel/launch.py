@@ -52,7 +52,6 @@ class Launcher(Variant):
         assert isinstance(arguments, Shares)
         if not self.is_ready and check.is_needed(arguments.job):
             check.against_pytorch(arguments, self._lineup, self._launch)
-            self._lineup.mailbox.fill(arguments.job)
         return self._launch(inputs, arguments)
 
     def gradient_bytes(self, inputs: list[Any]) -> int:

@@ -5,7 +5,7 @@ concatenation, so gradients leave the replica's graph in flat pieces too, at any
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,8 @@ def require_packable(job: Job, replica: int, made: Recording) -> None:
             raise Refusal("changes a parameter in its forward pass")
         if replica > 0 and position not in made.lent and position >= made.guards.arguments:
             raise Refusal("changes a tensor that all its replicas share")
+    if made.feeds_back:
+        raise Refusal("updates Python state that all its replicas share")
     if made.drops_stores and job.is_seen:
         raise Refusal("sets attributes on replicas that the script holds")
     if (
@@ -81,6 +83,7 @@ def packed(
     at_hand = _at_hand(job, replica, made, mailbox, pieces)
     for position in made.lent:
         writer.set_aside(position, is_kept=position in at_hand, is_watched=replica == 0)
+    writer.tell_apart(made.lent)
     appended, packs = [], []
     unpacked: dict[int, int] = {}
     positions = {index: position for position, index in made.lent.items()}
@@ -129,6 +132,14 @@ class _Writer:
         counter = value.counter if is_watched else slot
         self._values.append(value._replace(storage=-slot, counter=counter) if is_kept else None)
         self.inputs[position] = slot
+
+    def tell_apart(self, lent: Collection[int]) -> None:
+        """The first replica's weights shared memory with the module's own, and no longer do."""
+        old = self._old
+        moved = old.storages(old.inputs[position] for position in lent)
+        for position, slot in enumerate(old.inputs):
+            if position not in lent and (value := old.values[slot]) and value.storage in moved:
+                self._values[slot] = value._replace(storage=-slot)
 
     def add(self, piece: Piece, flat: Tensor, wanted: dict[int, int]) -> None:
         """Take a piece as an input, and fill the `wanted` slots, by source, from it."""

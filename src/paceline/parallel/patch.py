@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from paceline import tracebacks
 from paceline.parallel import anywhere, crew, devices, forward, handles
+from paceline.parallel.devices import are_known
 from paceline.replay import compat
 from paceline.replay import patch as replay_patch
 from paceline.replay.settings import Settings
@@ -21,19 +21,22 @@ _patched: set[str] = set()
 def install(settings: Settings) -> None:
     """Call it after replay's `install`, whose patch of `forward` this has to wrap."""
     devices.replicas = settings.replicas
-    if (settings.mode == "off" and settings.replicas is None) or not devices.are_supported():
+    if settings.mode == "off" and settings.replicas is None:
         return
     _wrap(nn.DataParallel, "forward", _forward)
     _wrap(nn.DataParallel, "parallel_apply", _dropping_original(forward.apply_for_wrapper))
-    functions: dict[str, Callable[..., Any]] = {"data_parallel": forward.data_parallel}
-    if settings.replicas or torch.cuda.device_count():
-        functions |= {"replicate": _replicate, "parallel_apply": _parallel_apply}
+    functions: dict[str, Callable[..., Any]] = {
+        "data_parallel": forward.data_parallel,
+        "replicate": _replicate,
+        "parallel_apply": _parallel_apply,
+    }
     for name, function in functions.items():
         modules = (compat.PARALLEL_MODULES[name], compat.PARALLEL_MODULES["data_parallel"])
         for owner in {nn.parallel, *modules}:
             _wrap(owner, name, function)
     if settings.replicas:
         _wrap(nn.DataParallel, "__init__", _initialise)
+        _wrap(nn.DataParallel, "__call__", _call_as_placed)
         _allow_any_device()
 
 
@@ -91,13 +94,26 @@ def _forward(original: Any, wrapper: Any, /, *inputs: Any, **kwargs: Any) -> Any
 
 
 def _replicate(original: Any, network: Any, devices: Any, detach: bool = False) -> Any:
-    return handles.replicate(network, devices, detach)
+    return (handles.replicate if are_known() else original)(network, devices, detach)
 
 
 def _parallel_apply(
     original: Any, modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None
 ) -> Any:
-    return handles.parallel_apply(modules, inputs, kwargs_tup, devices)
+    return (handles.parallel_apply if are_known() else original)(
+        modules, inputs, kwargs_tup, devices
+    )
+
+
+def _call_as_placed(original: Any, wrapper: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+    """Under `--replicas`, a subclass's own code sees the ids in use, and a pickle the script's."""
+    own, ids = vars(wrapper), devices.place(wrapper.device_ids)
+    given = own["device_ids"]
+    own["device_ids"] = [] if ids == (devices.CPU,) else list(ids)
+    try:
+        return original(wrapper, *inputs, **kwargs)
+    finally:
+        own["device_ids"] = given
 
 
 def _initialise(
@@ -113,4 +129,5 @@ def _initialise(
     output = None if output_device is None else devices.id_of(output_device)
     original(wrapper, module, ids, output, dim)
     wrapper.dim = dim  # PyTorch leaves these out without a GPU
-    wrapper.output_device = getattr(wrapper, "output_device", devices.CPU)
+    if not wrapper.device_ids:
+        wrapper.output_device, wrapper.src_device_obj = devices.CPU, devices.device(devices.CPU)

@@ -15,7 +15,7 @@ from paceline.replay.engine import ENGINE
 
 # Taken before `patch` replaces them.
 _REPLICATE = compat.PARALLEL_MODULES["replicate"].replicate
-_PARALLEL_APPLY = compat.PARALLEL_MODULES["parallel_apply"].parallel_apply
+PARALLEL_APPLY = compat.PARALLEL_MODULES["parallel_apply"].parallel_apply
 
 
 def replicate(module: Any, ids: Sequence[Any], detach: bool) -> list[Any]:
@@ -27,7 +27,7 @@ def parallel_apply(modules: Any, inputs: Any, kwargs: Any = None, ids: Any = Non
     placed = devices.ids_of([None] * len(modules) if ids is None else ids)
     with ENGINE.hushed():
         if devices.CPU not in placed:
-            return _PARALLEL_APPLY(modules, inputs, kwargs, placed)  # type: ignore[no-any-return]
+            return PARALLEL_APPLY(modules, inputs, kwargs, placed)  # type: ignore[no-any-return]
         modes, calls = Modes.now(placed), shares(inputs, kwargs)
         if not len(modules) == len(calls) == len(placed):
             raise AssertionError("The numbers of modules, inputs and devices are not equal")

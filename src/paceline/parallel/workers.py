@@ -81,6 +81,7 @@ class Modes:
             if (stream := self.streams[replica]) is not None:
                 stack.enter_context(compat.on_device(self.ids[replica]))
                 torch.cuda.set_stream(stream)
+                stream.query()  # gives a new thread its CUDA context, or cuBLAS would warn
                 if self.gpu_autocast:
                     stack.enter_context(torch.autocast("cuda"))
             else:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import casts, compat, lookahead, places, results
+from paceline.replay import casts, compat, kinds, lookahead, places, results
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
@@ -40,6 +40,7 @@ class Recording:
     overwritten: set[Hashable]  # places that it read as constants and then changed
     lent: dict[int, int]  # inputs that no guard supplies, to their indices among the loans
     drops_stores: bool  # whether it stored something in a loan, which a replay leaves out
+    feeds_back: bool  # whether it may change a place that it read, and so what a next call reads
     unpacked: dict[int, int] = field(default_factory=dict)  # slots that stand in for inputs
     packs: tuple[int, ...] = ()  # the inputs that those are cut from
 
@@ -134,7 +135,7 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     state, recorder = tracer.state, tracer.recorder
     state.finish()
     lent, drops_stores = loans.positions(state), loans.drop_writes(state)
-    overwritten = _overwritten(state)
+    overwritten, feeds_back = _overwritten(state), _feeds_back(state)
     made, real = results.describe(returned, state, recorder, lent)
     tape = recorder.tape(made.slots)
     checks = lookahead.plan(tape, recorder, len(arguments.tensors), made.stored_numbers)
@@ -144,9 +145,8 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
     loans.drop_reads(state, lent)
     guards = Guards(state, arguments, tape)
-    return Recording(
-        tape, guards, checks, made, bumped, outline, spent, hooked, overwritten, lent, drops_stores
-    )
+    stores = (overwritten, lent, drops_stores, feeds_back)
+    return Recording(tape, guards, checks, made, bumped, outline, spent, hooked, *stores)
 
 
 def _overwritten(state: State) -> set[Hashable]:
@@ -158,6 +158,16 @@ def _overwritten(state: State) -> set[Hashable]:
                 raise Refusal(f"counts in Python ({name_of(target.place)})", where)
             tokens |= places.inputs_for(target.place, old, new) or set()
     return tokens
+
+
+def _feeds_back(state: State) -> bool:
+    fetched = {item.place.token() for item in state.inputs.sources.fetched}
+    for token, (target, _) in state.writes.items():
+        new, read = target.place.value(), state.reads.get(token)
+        is_constant = id(new) not in state.numbers.slots
+        if token in fetched or (read and not (is_constant and kinds.same(read.value, new))):
+            return True
+    return False
 
 
 def _bumped(state: State) -> list[int]:

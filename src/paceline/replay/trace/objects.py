@@ -102,7 +102,7 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
         isinstance(found, property) and not _is_traced(found.fget)
     ):
         state.read(places.field(obj, name))
-    elif attributes is not None:
+    elif attributes is not None and not isinstance(found, property):  # which comes first
         missing = state.item(attributes, name) is MISSING
         if missing and isinstance(obj, types.ModuleType):
             state.item(attributes, "__getattr__")
