@@ -85,7 +85,7 @@ def test_a_run_past_its_limit_is_ended(bench):
 
 
 def test_the_long_run_has_the_same_window_and_ten_times_the_steps(bench):
-    options = SimpleNamespace(warmup=None, steps=None)
+    options = SimpleNamespace(warmup=None, steps=None, after=None, device_ids="0")
     for case in bench.cases.CASES.values():
         plain, short, long = (
             bench.measure.schedule(case, variant, options)
@@ -94,6 +94,33 @@ def test_the_long_run_has_the_same_window_and_ten_times_the_steps(bench):
         assert plain[1:] == short[1:]
         assert long[:2] == short[:2]
         assert sum(long) == 10 * sum(short)
+
+
+def test_the_targets_for_replicas(bench):
+    def met_with(plain_ms, single_ms):
+        times = {"plain": plain_ms, "single": single_ms, "paceline": 100}
+        records = [record(case, variant, ms) for case in SIX for variant, ms in times.items()]
+        return {v.subject for v in bench.targets.judge_replicas(records) if not v.met}
+
+    deep = {"resnet1001 speed-up", "darts speed-up"}
+    assert met_with(1000, 200) == set()
+    assert met_with(1000, 199) == {"resnet1001 over no replicas", "darts over no replicas"}
+    assert met_with(999, 200) == deep
+    assert met_with(599, 200) == deep | {"geometric mean speed-up"}
+    assert len(met_with(149, 200)) == 7
+
+
+def test_the_single_column_has_one_device_and_the_whole_window(bench):
+    options = SimpleNamespace(warmup=None, steps=None, after=0, size="full", device_ids="2,3")
+    arguments = {
+        variant: bench.measure.script_arguments(bench.cases.CASES["resnet1001"], variant, options)
+        for variant in ("plain", "single", "paceline")
+    }
+    assert [(found[3], found[7]) for found in arguments.values()] == [
+        ("2,3", 5),
+        ("2", 15),
+        ("2,3", 15),
+    ]
 
 
 def test_start_up_leaves_out_each_variants_own_steady_steps(bench):

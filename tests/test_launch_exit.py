@@ -128,7 +128,8 @@ def test_report_lands_where_it_was_asked_for_after_chdir(tmp_path):
 def test_no_regions_means_no_summary_and_an_empty_report(tmp_path):
     write(tmp_path, "job.py", "")
     same(tmp_path, "job.py", options=["--report", "r.json"])
-    assert json.loads((tmp_path / "r.json").read_text()) == {"schema": 1, "regions": []}
+    saved = json.loads((tmp_path / "r.json").read_text())
+    assert saved == {"schema": 1, "regions": [], "replicas": []}
 
 
 def test_report_folder_removed_by_the_script(tmp_path):

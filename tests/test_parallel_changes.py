@@ -6,6 +6,7 @@ from replaying import Net, on_each_device
 from spreading import compare, in_each_mode, replicas_entry, sequential, train, training
 from torch import nn
 
+from paceline.parallel import packer
 from paceline.replay import stamps
 
 pytestmark = on_each_device
@@ -85,6 +86,17 @@ def test_a_change_at_every_step_is_still_replayed(device, name):
         else:
             CHANGES["new buffer" if name == "mask" else "weight's memory"](model)
 
+    compare(training(scaled, sizes=SIZES, before=before), device, share=0.6)
+
+
+@pytest.mark.parametrize("name", ["weight's data", "weight's memory", "new buffer"])
+@pytest.mark.parametrize("steps", [[AT], range(6, len(SIZES))], ids=["once", "always"])
+def test_a_change_when_a_graph_packs_the_weights(device, name, steps, monkeypatch):
+    def before(model, step):
+        if step in steps:
+            CHANGES[name](model)
+
+    monkeypatch.setattr(packer, "_FEWEST_FOR_A_GRAPH", 1)
     compare(training(scaled, sizes=SIZES, before=before), device, share=0.6)
 
 

@@ -77,7 +77,8 @@ def test_autograd_grad_of_some_inputs(device, make):
 @pytest.mark.parametrize("of", ["input", "all weights", "last weight"])
 def test_a_pass_computes_only_the_gradients_that_are_wanted(device, of, monkeypatch):
     tapes = []
-    monkeypatch.setattr(backward, "Runner", lambda t, kept: tapes.append(t) or Runner(t, kept))
+    spy = lambda tape, *args, **named: tapes.append(tape) or Runner(tape, *args, **named)  # noqa: E731
+    monkeypatch.setattr(backward, "Runner", spy)
 
     def step(model, x):
         weights = list(model.parameters())

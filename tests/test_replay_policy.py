@@ -208,7 +208,7 @@ def test_disable_restores_torch_and_spares_a_pending_backward():
         model = Net()
         train(model, device)
         loss = model(batch(device)).sum()
-        patch.uninstall()
+        paceline.disable()
         loss.backward()
         return train(model, device)
 

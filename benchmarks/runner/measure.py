@@ -1,6 +1,7 @@
 """One case under one variant, as a record that can be saved as JSON."""
 
 import json
+import math
 import sys
 import tempfile
 from dataclasses import asdict
@@ -13,7 +14,7 @@ PEERS = ("graphs", "compile")
 LONG = "paceline-long"
 LONG_FACTOR = 10
 SINGLE = "single"  # plain Python on the first device alone
-_SLOW_SHARE = 3  # nn.DataParallel takes seconds a step, so it gets this part of the window
+_SLOW_SHARE = 3  # nn.DataParallel takes seconds a step, and builds nothing that lasts
 
 
 def machine():
@@ -33,7 +34,7 @@ def schedule(case, variant, options):
         warmup = min(warmup, case.plain_warmup)
     steps = options.steps or case.steps
     if variant == "plain" and "," in options.device_ids and not options.steps:
-        steps = -(-steps // _SLOW_SHARE)
+        warmup, steps = (math.ceil(count / _SLOW_SHARE) for count in (warmup, steps))
     after = case.after if options.after is None else options.after
     if variant == LONG:
         after += (LONG_FACTOR - 1) * (warmup + steps + after)

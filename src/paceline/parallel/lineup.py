@@ -81,6 +81,7 @@ def record(
     claims = [threading.Lock() for _ in job.ids]
     outcomes: list[Any] = [None] * len(claims)
     made: list[Recording | Refusal] = []
+    guarded: dict[Hashable, Any] = {}
 
     def stand_by(replica: int) -> None:
         workers.wait_unless_stalled(is_over, conductor, _STALLED_SECONDS)
@@ -94,7 +95,9 @@ def record(
                 made.append(_WAITS)
                 break
             with turns.of(replica):
-                watched = _one(job, replica, tensors[replica], own, _shifted(changing, -offset))
+                watched = _one(
+                    job, replica, tensors[replica], own, _shifted(changing, -offset), guarded
+                )
             outcomes[replica], part = watched
             made.append(part)
             if isinstance(part, Refusal):
@@ -112,10 +115,18 @@ def record(
 
 
 def _one(
-    job: Job, replica: int, tensors: list[Any], arguments: Arguments, changing: frozenset[Hashable]
+    job: Job,
+    replica: int,
+    tensors: list[Any],
+    arguments: Arguments,
+    changing: frozenset[Hashable],
+    guarded: dict[Hashable, Any],
 ) -> tuple[Any, Recording | Refusal]:
     tree, was_tracing = Tree(job.blueprint), ENGINE.tracing
-    with tree.staged(tensors, replica == 0) as loans, written.inside(job, replica, tree) as call:
+    with (
+        tree.staged(tensors, replica == 0, guarded) as loans,
+        written.inside(job, replica, tree) as call,
+    ):
         work = functools.partial(
             recording.record, call, tree.modules[0], arguments, changing, loans
         )

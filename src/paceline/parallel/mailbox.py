@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paceline.parallel import anywhere, devices, flat, transport
 from paceline.parallel.job import Job
+from paceline.parallel.packer import Packer
 from paceline.replay import compat
 
 
@@ -35,7 +36,8 @@ class Mailbox:
             *flat.by_type(sources, contents.buffers, False),
         ]
         self.flats = [[piece.zeros(place) for place in places] for piece in self.pieces]
-        self._views = [self.views(piece, 0) for piece in range(len(self.pieces))]
+        self._sent = [index for piece in self.pieces for index in piece.sources]
+        self._packer = Packer([self.views(piece, 0) for piece in range(len(self.pieces))])
         # As in PyTorch, a pass that reaches any weight gives them all a gradient.
         self._is_trained = [bool(self.trained) and t.requires_grad for t in sources]
         every = list(itertools.compress(itertools.count(), self._is_trained))
@@ -51,10 +53,9 @@ class Mailbox:
         if id(self) in job.filled:
             return
         job.filled.add(id(self))
-        find = job.blueprint.sources.__getitem__
         with job.reading.moving(job.modes), compat.below_autograd():
-            for piece, views, flats in zip(self.pieces, self._views, self.flats, strict=True):
-                compat.foreach_copy(views, list(map(find, piece.sources)))
+            self._packer.run(list(map(job.blueprint.sources.__getitem__, self._sent)))
+            for piece, flats in zip(self.pieces, self.flats, strict=True):
                 transport.spread(flats)
                 job.reading.note_bytes(piece.nbytes * (len(flats) - 1))
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,7 +45,9 @@ class Tree:
         return True
 
     @contextlib.contextmanager
-    def staged(self, tensors: Sequence[Tensor], is_first: bool) -> Iterator[Loans]:
+    def staged(
+        self, tensors: Sequence[Tensor], is_first: bool, guarded: dict[Hashable, Any]
+    ) -> Iterator[Loans]:
         """Dress it in the blueprint's stage, for a recording. The first replica's buffers are the
         module's own, and are guarded like anything else that the call reads."""
         blueprint, objects = self._blueprint, list(self.modules)
@@ -57,7 +59,8 @@ class Tree:
             self._lend_variables(tensors, is_first)
             lent = tensors[: blueprint.weights] if is_first else tensors
             scratch = frozenset(map(id, [*blueprint.stage, *blueprint.stage_buffers]))
-            yield Loans(lent, frozenset(map(id, [*objects, *lent, self.variables])), scratch)
+            made = frozenset(map(id, [*objects, *lent, self.variables]))
+            yield Loans(lent, made, scratch, guarded)
         finally:
             for index, module in enumerate(self.modules):
                 stage = blueprint.stage[index]
