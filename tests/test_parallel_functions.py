@@ -110,3 +110,26 @@ def test_replicas_applied_twice_and_detached_ones(device):
             with torch.no_grad():
                 outputs = nn.parallel.parallel_apply(replicas, shares, devices=IDS)
             torch.testing.assert_close(torch.cat(outputs), model(x))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_requires_grad_counts_as_it_was_at_replicate(device, trains):
+    with spread(device):
+        model, x = warm(device)
+        replicas = nn.parallel.replicate(model.requires_grad_(trains), IDS)
+        model.requires_grad_(not trains)
+        outputs = nn.parallel.parallel_apply(replicas, nn.parallel.scatter(x, IDS))
+    assert [out.requires_grad for out in outputs[1:]] == [trains] * 3  # the first has views
+    assert model.first.weight.requires_grad != trains
+
+
+def test_only_the_first_detached_replica_gives_gradients(device):
+    with spread(device):
+        model, x = Net().to(device).eval(), torch.randn(8, 4).to(device)
+        (expected,) = torch.autograd.grad(model(x[:2]).sum(), model.first.weight)
+        for _ in range(6):
+            replicas = nn.parallel.replicate(model, IDS, detach=True)
+            outputs = nn.parallel.parallel_apply(replicas, nn.parallel.scatter(x, IDS))
+            (grad,) = torch.autograd.grad(torch.cat(outputs).sum(), model.first.weight)
+            torch.testing.assert_close(grad, expected)
+    assert replicas_entry().replayed == 4

@@ -5,7 +5,16 @@ import collections
 import pytest
 import torch
 from replaying import STEPS, Net, on_each_device
-from spreading import compare, in_each_mode, replicas_entry, sequential, train, training
+from spreading import (
+    compare,
+    in_each_mode,
+    on_replicas,
+    replicas_entry,
+    sequential,
+    spread,
+    train,
+    training,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -322,8 +331,21 @@ def test_a_forward_pass_that_changes_a_parameter(device):
         with torch.no_grad():
             return [wrapper(torch.arange(8).to(device)) for _ in range(STEPS)]
 
-    compare(scenario, device, share=0, tolerance=1e-6)
-    assert replicas_entry().replayed == 0
+    compare(scenario, device, tolerance=1e-6, **SEQUENTIAL)
+
+
+def test_a_training_pass_that_changes_a_parameter_changes_the_modules_own(device):
+    def clamping(self, hidden):
+        self.last.weight.data.clamp_(-0.1, 0.1)
+        return hidden
+
+    with spread(device):
+        wrapper = on_replicas(device)(Net(clamping).to(device))
+        train(wrapper, device)
+        wrapper.module.last.weight.data.fill_(1)
+        wrapper(torch.ones(8, 4).to(device))
+    assert wrapper.module.last.weight.max() < 0.11
+    assert replicas_entry().reason == "changes a parameter in its forward pass"
 
 
 def test_a_named_tuple_result(device):
@@ -335,3 +357,54 @@ def test_a_named_tuple_result(device):
             return Pair(out, out.sum())
 
     compare(training(Paired, call=lambda w, x, step: w(x).total.square().mean() / 50), device)
+
+
+LAYOUTS = {
+    "expanded": lambda: torch.randn(4).expand(3, 4),
+    "expanded columns": lambda: torch.randn(3, 1).expand(3, 4),
+    "constant": lambda: torch.randn(()).expand(3, 4),
+    "transposed": lambda: torch.randn(4, 3).t(),
+    "sliced": lambda: torch.randn(6, 8)[::2, 1:5],
+    "sliced and transposed": lambda: torch.randn(8, 6)[::2, 1:4].t(),
+    "overlapping": lambda: torch.randn(6).unfold(0, 4, 1),
+    "with ones": lambda: torch.randn(4, 1, 3, 1).permute(3, 2, 1, 0),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["buffer", "frozen", "trained"])
+def test_a_tensor_of_any_layout_reaches_every_replica(device, layout, kind):
+    def scenario(wrap, device):
+        model = Net(lambda self, h: h * (h[:, :4] @ self.table.reshape(3, 4).t()).sum(1, True))
+        with torch.device(device):
+            table = LAYOUTS[layout]()
+        model.to(device).register_buffer("table", table)
+        if kind != "buffer":
+            del model.table
+            model.table = nn.Parameter(table, kind == "trained")
+        wrapper, seen = wrap(model), []
+        for _ in range(6):
+            out = wrapper(torch.randn(12, 4).to(device))
+            grads = torch.autograd.grad(
+                out.sum(), [p for p in model.parameters() if p.requires_grad]
+            )
+            seen.append((out, [grad.flatten().clone() for grad in grads]))
+        return seen
+
+    is_dense = layout in ("transposed", "with ones")
+    compare(scenario, device, share=0.5 * (is_dense or kind == "buffer"), **SEQUENTIAL)
+
+
+@in_each_mode
+def test_without_gradients_the_first_replica_has_the_parameters_themselves(device, mode):
+    def scenario(wrap, device):
+        model = Net(lambda self, h: h.to(next(self.parameters()).dtype) * self.last.bias.factor)
+        wrapper, seen = wrap(model.to(device).eval()), []
+        for step in range(STEPS):
+            model.last.bias.factor = 1 + step // 9
+            with torch.no_grad():
+                x = torch.randn(1, 4).to(device)
+                seen.append((model if isinstance(wrapper, sequential.DataParallel) else wrapper)(x))
+        return seen
+
+    compare(scenario, device, mode)

@@ -51,8 +51,8 @@ def test_when_one_gpu_would_be_faster(changes, reason):
     assert any("(predicted)" in line.plain for line in summarize([figures])) == bool(reason)
 
 
-def run(folder, *options):
-    write(folder, "train.py", SCRIPT)
+def run(folder, *options, ending=""):
+    write(folder, "train.py", SCRIPT, ending)
     command = ("-m", "paceline", "run", *options, "train.py")
     return python(folder, *command, env={"CUDA_VISIBLE_DEVICES": ""})
 
@@ -65,6 +65,12 @@ def test_an_unchanged_script_on_cpu_replicas(tmp_path):
     (region,), (figures,) = report["regions"], report["replicas"]
     assert (region["kind"], region["calls"], region["replayed"]) == ("replicas", 8, 6)
     assert figures["batch"] == [3, 3, 3, 1] and figures["samples_per_s"] > 0
+
+
+def test_an_exit_handler_can_call_the_model(tmp_path):
+    ending = "import atexit\natexit.register(lambda: print(len(model(torch.ones(7, 4)))))\n"
+    outcome = run(tmp_path, "--replicas", "2", ending=ending)
+    assert (outcome.status, outcome.stdout) == (0, "80.0\n7\n"), outcome.stderr
 
 
 @pytest.mark.parametrize("count", ["0", "65", "two"])

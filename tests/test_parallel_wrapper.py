@@ -334,3 +334,8 @@ def test_a_subclass_with_its_own_forward_gets_the_replicas_asked_for(device):
         for _ in range(STEPS):
             assert [len(out) for out in wrapper(torch.randn(8, 4).to(device))] == [3, 3, 2]
     assert replicas_entry().replayed > STEPS / 2 and len(wrapper.device_ids) <= 1
+
+
+def test_cpu_replicas_that_go_pytorchs_way_draw_in_order():
+    make = lambda: Net(lambda self, hidden: nn.functional.dropout(hidden))  # noqa: E731
+    compare(training(make), "cpu", share=0, skip=["Net"])

@@ -14,6 +14,7 @@ from paceline.replay import compat, kinds
 from paceline.replay.refusal import Refusal
 
 Table = tuple[tuple[str, int | None], ...]  # names, with indices among the tensors or the modules
+Tables = dict[str, dict[str, Any]]  # a module's parameters and buffers, by their attributes' names
 PARAMETERS, BUFFERS, CHILDREN = compat.MODULE_TABLES
 _TABLES = operator.itemgetter(*compat.MODULE_TABLES)
 
@@ -58,7 +59,7 @@ class Blueprint:
         self._types = [part.cls for part in survey.parts[1:]]
         self.attributes: list[dict[str, Any]] = [{} for _ in self.parts]
         self.stage: list[dict[str, Any]] = [{} for _ in self.parts]
-        self.stage_buffers: list[dict[str, Any]] = [{} for _ in self.parts]
+        self.stage_tables: list[Tables] = [{PARAMETERS: {}, BUFFERS: {}} for _ in self.parts]
         self._adopt(survey)
 
     def update(self, root: nn.Module) -> bool:
@@ -82,10 +83,10 @@ class Blueprint:
         return True
 
     def reset_stage(self, index: int) -> None:
-        buffers = self.stage_buffers[index]
-        _become(buffers, filled(self.parts[index].buffers, self.sources))
-        own = {BUFFERS: buffers, compat.IS_REPLICA: True}
-        _become(self.stage[index], self.attributes[index] | own)
+        part, tables = self.parts[index], self.stage_tables[index]
+        _become(tables[PARAMETERS], filled(part.parameters, self.sources))
+        _become(tables[BUFFERS], filled(part.buffers, self.sources))
+        _become(self.stage[index], {**self.attributes[index], **tables, compat.IS_REPLICA: True})
 
     def _adopt(self, survey: _Survey) -> None:
         self._survey, self.sources = survey, survey.sources

@@ -53,7 +53,7 @@ def against_pytorch(
             return _with_gradients(run(inputs, own), leaves)
 
     def reference(inputs: list[Any], own: Shares) -> list[Any]:
-        return pytorch.in_order(job.module, job.shares, job.modes, job.differentiable)
+        return pytorch.in_order(job.module, job.shares, job.modes, job.copying)
 
     try:
         expected = trial(reference)

@@ -138,7 +138,7 @@ class Crew:
             file=sys.stderr,
             flush=True,
         )
-        replicas = pytorch.replicate(job.module, job.ids, not job.differentiable)
+        replicas = pytorch.replicate(job.module, job.ids, job.copying.detached)
         job.roots.update(enumerate(replicas))
         args, kwargs = zip(*job.shares, strict=True)
         return pytorch.parallel_apply(replicas, args, kwargs, job.ids)

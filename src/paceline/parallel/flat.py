@@ -36,8 +36,9 @@ class Piece:
         shapes: list[tuple[int, ...]] = []
         for index in indices:
             tensor = sources[index]
+            dense = torch.empty_like(tensor, device="meta")  # as a copy of it would be laid out
             self.entries.append(
-                Entry(index, len(shapes), *in_memory_order(tensor.shape, tensor.stride()))
+                Entry(index, len(shapes), *in_memory_order(dense.shape, dense.stride()))
             )
             shapes.append(self.entries[-1].shape)
             if padding := -tensor.nbytes % _ALIGNMENT // tensor.element_size():

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import scatter_gather
 
 from paceline.parallel import crew, devices, handles, pytorch
-from paceline.parallel.job import Job
+from paceline.parallel.job import Copying, Job
 from paceline.parallel.workers import Modes
 from paceline.replay import compat
 from paceline.replay.refusal import OWN_CODE
@@ -88,13 +88,14 @@ def _has_own_steps(wrapper: Any) -> bool:
 def _replicas(
     module: nn.Module, ids: tuple[int, ...], args: Any, named: Any, dim: int, wrapper: Any = None
 ) -> Any:
-    own, differentiable = crew.of(module), torch.is_grad_enabled()
+    # The wrapper detaches when grad mode is off, and `data_parallel` never does.
+    own, copying = crew.of(module), Copying.now(wrapper is not None and not torch.is_grad_enabled())
     if (blueprint := own.prepare(module, ids, wrapper)) is None:
         _require_on_first(module, ids)
-        replicas = pytorch.replicate(module, ids, not differentiable)
+        replicas = pytorch.replicate(module, ids, copying.detached)
         return pytorch.parallel_apply(replicas, args, named, ids)
     shares = pytorch.shares(args, named)
-    return own.run(Job(module, blueprint, shares, Modes.now(ids), differentiable, False), dim)
+    return own.run(Job(module, blueprint, shares, Modes.now(ids), copying, False), dim)
 
 
 def _require_on_first(module: nn.Module, ids: Sequence[int]) -> None:

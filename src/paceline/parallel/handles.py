@@ -4,6 +4,7 @@
 other use turns them into real replicas, and that module's later ones are PyTorch's own.
 """
 
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from torch import nn
 
 from paceline.parallel import crew, devices, pytorch, written
 from paceline.parallel.blueprint import Blueprint
-from paceline.parallel.job import Job
+from paceline.parallel.job import Copying, Job
 from paceline.parallel.trees import Tree
 from paceline.parallel.workers import Modes
 from paceline.replay.refusal import Refusal, blame
@@ -26,10 +27,11 @@ class _Order:
     """One call of `replicate`."""
 
     def __init__(
-        self, module: nn.Module, blueprint: Blueprint, ids: tuple[int, ...], differentiable: bool
+        self, module: nn.Module, blueprint: Blueprint, ids: tuple[int, ...], copying: Copying
     ) -> None:
         self.module, self.blueprint, self.ids = module, blueprint, ids
-        self.differentiable = differentiable
+        self.copying = copying
+        self.flags = _flags(blueprint)
         self.crew = crew.of(module)
         self.handles: list[weakref.ref[Any]] = []
         self.roots: dict[int, Any] | None = None  # once applied, the replicas that ran as written
@@ -39,13 +41,29 @@ class _Order:
         handles = {i: h for i, ref in enumerate(self.handles) if (h := ref()) is not None}
         ran, self.handles = self.roots or {}, []
         if handles.keys() - ran.keys():
-            tensors = written.copies(self.blueprint, self.ids, self.differentiable)
+            tensors = self._copies()
         for replica, handle in handles.items():
             if replica in ran:
                 object.__setattr__(handle, "__class__", type(ran[replica]))
                 object.__setattr__(handle, "__dict__", vars(ran[replica]))
             else:
                 Tree(self.blueprint, handle).dress(tensors[replica], replica == 0)
+
+    def _copies(self) -> list[list[torch.Tensor]]:
+        """As if made at the time, whatever has been frozen or thawed since."""
+        flags = zip(self.blueprint.sources, self.flags, strict=True)
+        flipped = [tensor for tensor, flag in flags if tensor.requires_grad != flag]
+        for tensor in flipped:
+            tensor.requires_grad_(not tensor.requires_grad)
+        try:
+            return written.copies(self.blueprint, self.ids, self.copying)
+        finally:
+            for tensor in flipped:
+                tensor.requires_grad_(not tensor.requires_grad)
+
+
+def _flags(blueprint: Blueprint) -> list[bool]:
+    return list(map(operator.attrgetter("requires_grad"), blueprint.sources))
 
 
 class Handle(nn.Module):
@@ -96,7 +114,7 @@ def replicate(network: nn.Module, given: Sequence[Any], detach: bool = False) ->
     blueprint = own.prepare(network, ids) if ids else None
     if blueprint is None or any(vars(cls).get("__slots__") for cls in type(network).__mro__):
         return pytorch.replicate(network, ids, detach)
-    order = _Order(network, blueprint, ids, torch.is_grad_enabled() and not detach)
+    order = _Order(network, blueprint, ids, Copying.now(detach))
     handles = [object.__new__(Handle) for _ in ids]
     for handle in handles:
         object.__setattr__(handle, "__dict__", {"order": order})
@@ -119,7 +137,7 @@ def parallel_apply(modules: Any, inputs: Any, kwargs: Any = None, given: Any = N
                 _settled(module)
         return pytorch.parallel_apply(modules, inputs, kwargs, given)
     ids, shares = order.ids[: len(modules)], pytorch.shares(inputs, kwargs)
-    job = Job(order.module, order.blueprint, shares, Modes.now(ids), order.differentiable, True)
+    job = Job(order.module, order.blueprint, shares, Modes.now(ids), order.copying, True)
     order.roots = job.roots
     return order.crew.run(job)
 
@@ -132,5 +150,6 @@ def _is_straight(order: _Order, modules: Any, inputs: Any, given: Any) -> bool:
         and len(inputs) == count <= len(order.handles)
         and all(module is ref() for module, ref in zip(modules, order.handles, strict=False))
         and (given is None or devices.ids_of(given) == order.ids[:count])
+        and order.flags == _flags(order.blueprint)
         and order.crew.can_run(order.module, order.blueprint)
     )

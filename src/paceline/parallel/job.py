@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from paceline.parallel.blueprint import Blueprint
 from paceline.parallel.meter import Reading
@@ -12,13 +14,24 @@ from paceline.replay.signature import Arguments
 Share = tuple[tuple[Any, ...], dict[str, Any]]  # one replica's arguments
 
 
+class Copying(NamedTuple):
+    """How `replicate` was asked to treat the weights."""
+
+    differentiable: bool  # whether their copies take gradients
+    detached: bool  # the first replica then has the parameters themselves
+
+    @staticmethod
+    def now(detach: bool) -> "Copying":
+        return Copying(torch.is_grad_enabled() and not detach, detach)
+
+
 @dataclass
 class Job:
     module: Any
     blueprint: Blueprint
     shares: Sequence[Share]
     modes: Modes
-    differentiable: bool  # whether the weights' copies take gradients
+    copying: Copying
     is_seen: bool  # whether the script can look at the replicas afterwards
     reading: Reading = field(default_factory=Reading)
     roots: dict[int, Any] = field(default_factory=dict)  # if so, those that ran as written

@@ -124,7 +124,7 @@ class Launcher(Variant):
 
     def _copies_as_sent(self, job: Job) -> list[list[Tensor]]:
         """For replicas that run as written after all. The first has changed its buffers by now."""
-        tensors = written.copies(job.blueprint, job.ids, job.differentiable, one_by_one=True)
+        tensors = written.copies(job.blueprint, job.ids, job.copying, one_by_one=True)
         mailbox = self._lineup.mailbox
         for number, piece in enumerate(mailbox.pieces):
             for replica in () if piece.has_grad else range(1, len(tensors)):

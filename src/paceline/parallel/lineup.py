@@ -75,8 +75,8 @@ def record(
 
     Their own threads stand by, to run those that are left if one is refused or waits.
     """
-    job, conductor = shares.job, threading.get_ident()
-    tensors = written.copies(job.blueprint, job.ids, job.differentiable, one_by_one=True)
+    job, conductor = shares.job, workers.Thread.current()
+    tensors = written.copies(job.blueprint, job.ids, job.copying, one_by_one=True)
     turns, is_over = workers.Turns(job.ids), threading.Event()
     claims = [threading.Lock() for _ in job.ids]
     outcomes: list[Any] = [None] * len(claims)

@@ -28,7 +28,9 @@ def contents(job: Job, recordings: Sequence[Recording]) -> Contents:
     """What any of the replicas uses."""
     used = dict.fromkeys(index for made in recordings for index in _first_uses(made))
     sources, weights = job.blueprint.sources, job.blueprint.weights
-    trained = {i for i in used if job.differentiable and i < weights and sources[i].requires_grad}
+    trained = {
+        i for i in used if job.copying.differentiable and i < weights and sources[i].requires_grad
+    }
     return Contents(
         tuple(index for index in used if index in trained),
         tuple(index for index in used if index < weights and index not in trained),
@@ -56,7 +58,7 @@ def require_packable(job: Job, replica: int, made: Recording) -> None:
     if made.drops_stores and job.is_seen:
         raise Refusal("sets attributes on replicas that the script holds")
     if (
-        job.differentiable
+        job.copying.differentiable
         and job.modes.grad
         and blueprint.weights
         and any(map(_is_sparse, tape.ops))
@@ -157,20 +159,25 @@ class _Writer:
                 chunk = outs[entry.chunk] = self._new_slot(chunks[entry.chunk], slot)
                 self._cuts[slot] = [
                     *shared,
-                    *self._shaping(piece, chunks[entry.chunk], chunk, slot),
+                    *self._shaping(piece, entry.cut(chunks), chunk, slot),
                 ]
         shared[-1].outs = tuple(outs)
 
-    def _shaping(self, piece: Piece, chunk: Tensor, first: int, last: int) -> list[Op]:
-        """From the chunk in one slot to the tensor in another, with its recorded strides."""
+    def _shaping(self, piece: Piece, sent: Tensor, first: int, last: int) -> list[Op]:
+        """From the chunk in one slot to the tensor in another, with its recorded strides.
+
+        Those of the tensor as it is `sent` may differ, but only where its size is 1.
+        """
         value = self._old.tensor(last)
         shape, order = in_memory_order(value.shape, value.stride)
-        if chunk.view(shape).permute(order or tuple(range(len(shape)))).stride() != value.stride:
+        made = torch.empty(shape, device="meta").permute(order or tuple(range(len(shape))))
+        steps_of = zip(value.shape, value.stride, sent.stride(), strict=True)
+        if made.stride() != value.stride or any(n > 1 and a != b for n, a, b in steps_of):
             raise Refusal("has a parameter or buffer with gaps or overlaps in its memory")
         steps: list[tuple[Any, ...]] = [(aten.view.default, list(shape))]
         steps += [(aten.permute.default, list(order))] if order else []
         steps += [] if piece.has_grad else [(data_of,)]  # for a version counter of its own
-        slots = [first, *(self._new_slot(chunk, last) for _ in steps[1:]), last]
+        slots = [first, *(self._new_slot(sent, last) for _ in steps[1:]), last]
         ops = [_view(step[0], at, piece, *step[1:]) for step, at in zip(steps, slots, strict=False)]
         for op, slot in zip(ops, slots[1:], strict=True):
             op.outs = (slot,)

@@ -1,14 +1,14 @@
 """PyTorch's own way: new replicas and new threads at every call."""
 
 import functools
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from paceline.parallel import devices, workers
-from paceline.parallel.job import Share
+from paceline.parallel.job import Copying, Share
 from paceline.parallel.workers import Modes
 from paceline.replay import compat
 from paceline.replay.engine import ENGINE
@@ -31,9 +31,22 @@ def parallel_apply(modules: Any, inputs: Any, kwargs: Any = None, ids: Any = Non
         modes, calls = Modes.now(placed), shares(inputs, kwargs)
         if not len(modules) == len(calls) == len(placed):
             raise AssertionError("The numbers of modules, inputs and devices are not equal")
-        with ThreadPoolExecutor(len(calls)) as threads:
-            run = functools.partial(_run, modes)
-            return workers.results(list(threads.map(run, range(len(calls)), modules, calls)))
+        return _on_new_threads(modes, modules, calls)
+
+
+def _on_new_threads(modes: Modes, modules: Any, calls: list[Share]) -> list[Any]:
+    turns, outcomes = workers.Turns(modes.ids), {}
+
+    def run(replica: int) -> None:
+        with turns.of(replica):
+            outcomes[replica] = _run(modes, replica, modules[replica], calls[replica])
+
+    threads = [threading.Thread(target=run, args=(replica,)) for replica in range(len(calls))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return workers.results([outcomes[replica] for replica in range(len(calls))])
 
 
 def shares(inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None) -> list[Share]:
@@ -45,10 +58,10 @@ def shares(inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None) -> li
     return list(zip(listed, named, strict=True))
 
 
-def in_order(module: Any, calls: Sequence[Share], modes: Modes, differentiable: bool) -> list[Any]:
+def in_order(module: Any, calls: Sequence[Share], modes: Modes, copying: Copying) -> list[Any]:
     """PyTorch's replicas, one after another on this thread."""
-    with torch.set_grad_enabled(differentiable):
-        replicas = replicate(module, modes.ids, not differentiable)
+    with torch.set_grad_enabled(copying.differentiable):
+        replicas = replicate(module, modes.ids, copying.detached)
     run = functools.partial(_run, modes)
     return workers.results(list(map(run, range(len(calls)), replicas, calls)))
 

@@ -46,7 +46,7 @@ class ReplicaRegion(Region):
         job = caller.job
         each = [signature.flatten_call(*share) for share in job.shares]
         is_training = job.blueprint.attributes[0].get("training") is True
-        key = [job.modes, job.differentiable, job.is_seen, is_training]
+        key = [job.modes, job.copying, job.is_seen, is_training]
         shares = Shares(key, job=job, each=each)
         for own in each:
             shares.key.append(tuple(own.key))

@@ -9,7 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paceline.parallel.blueprint import BUFFERS, CHILDREN, PARAMETERS, Blueprint, filled, is_keras
+from paceline.parallel.blueprint import (
+    BUFFERS,
+    CHILDREN,
+    PARAMETERS,
+    Blueprint,
+    Tables,
+    filled,
+    is_keras,
+)
 from paceline.replay import compat, kinds
 from paceline.replay.loans import Loans
 
@@ -48,43 +56,52 @@ class Tree:
     def staged(
         self, tensors: Sequence[Tensor], is_first: bool, guarded: dict[Hashable, Any]
     ) -> Iterator[Loans]:
-        """Dress it in the blueprint's stage, for a recording. The first replica's buffers are the
-        module's own, and are guarded like anything else that the call reads."""
+        """Dress it in the blueprint's stage, for a recording. Where the first replica has the
+        module's own tensors, they are no loans, and are guarded like anything else."""
         blueprint, objects = self._blueprint, list(self.modules)
+        pairs = zip(tensors, blueprint.sources, strict=True)
+        lent = [None if tensor is source else tensor for tensor, source in pairs]
+        kept = [BUFFERS, *[PARAMETERS] * self._has_originals(tensors)] if is_first else []
         try:
             for index, stage in enumerate(blueprint.stage):
-                buffers = blueprint.stage_buffers[index] if is_first else {}
-                objects += self._dress(index, stage, buffers, tensors)
-                objects += [] if is_first else [buffers]
+                tables = {name: blueprint.stage_tables[index][name] for name in kept}
+                objects += self._dress(index, stage, tables, tensors)
             self._lend_variables(tensors, is_first)
-            lent = tensors[: blueprint.weights] if is_first else tensors
-            scratch = frozenset(map(id, [*blueprint.stage, *blueprint.stage_buffers]))
-            made = frozenset(map(id, [*objects, *lent, self.variables]))
-            yield Loans(lent, made, scratch, guarded)
+            objects += [self.variables, *(tensor for tensor in lent if tensor is not None)]
+            lasting = (table for tables in blueprint.stage_tables for table in tables.values())
+            scratch = frozenset(map(id, [*blueprint.stage, *lasting]))
+            yield Loans(lent, frozenset(map(id, objects)), scratch, guarded)
         finally:
             for index, module in enumerate(self.modules):
                 stage = blueprint.stage[index]
-                object.__setattr__(module, "__dict__", stage | {BUFFERS: stage[BUFFERS].copy()})
+                tables = {name: stage[name].copy() for name in (PARAMETERS, BUFFERS)}
+                object.__setattr__(module, "__dict__", stage | tables)
                 blueprint.reset_stage(index)
 
+    def _has_originals(self, tensors: Sequence[Tensor]) -> bool:
+        return self._blueprint.weights > 0 and tensors[0] is self._blueprint.sources[0]
+
     def _dress(
-        self, index: int, own: dict[str, Any], buffers: dict[str, Any], tensors: Sequence[Tensor]
+        self, index: int, own: dict[str, Any], tables: Tables, tensors: Sequence[Tensor]
     ) -> list[Any]:
-        """Fill the two dictionaries. The result is the other containers that this makes."""
+        """Fill `own`. The result is the containers that this makes, which `tables` are not."""
         module, part = self.modules[index], self._blueprint.parts[index]
-        weights = {name: tensors[at] for name, at in part.parameters if at is not None}
-        buffers.update(filled(part.buffers, tensors))
+        parameters = filled(part.parameters, tensors)
+        weights = {name: tensor for name, tensor in parameters.items() if tensor is not None}
         made: dict[str, Any] = {
-            PARAMETERS: {name: None for name, at in part.parameters if at is None},
+            PARAMETERS: parameters,
+            BUFFERS: filled(part.buffers, tensors),
             CHILDREN: filled(part.children, self.modules),
             compat.FORMER_PARAMETERS: OrderedDict(weights),
         }
+        if not self._has_originals(tensors):  # copies are plain attributes, as in PyTorch
+            own |= {name: parameters.pop(name) for name in weights}
         if issubclass(part.cls, nn.RNNBase):
             made |= {name: own[name].copy() for name in compat.RNN_LISTS}
-        own |= {**made, **weights, BUFFERS: buffers, compat.IS_REPLICA: True}
+        own |= {**made, **tables, compat.IS_REPLICA: True}
         object.__setattr__(module, "__dict__", own)
         if _minds_assignments(part.cls):
-            for name, item in (made[CHILDREN] | weights | buffers).items():
+            for name, item in (made[CHILDREN] | weights | made[BUFFERS]).items():
                 if item is not None:
                     setattr(module, name, item)
         return list(made.values())
@@ -95,7 +112,8 @@ class Tree:
         self.variables = {
             id(variable): tensors[index]
             for variable, index in self._blueprint.variables
-            if not is_first or sources[index].requires_grad
+            if not is_first
+            or (sources[index].requires_grad and tensors[index] is not sources[index])
         }
 
     def _count_references(self) -> list[int]:

@@ -1,14 +1,16 @@
 """Long-lived threads, one for each replica, with the modes that PyTorch gives its new ones."""
 
 import contextlib
+import functools
 import os
+import queue
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -20,13 +22,32 @@ T = TypeVar("T")
 _STALLED_SECONDS, _STALLED_SHARE = 0.2, 0.01  # of that time spent computing
 _LONGEST_TURN = 120.0  # seconds, in case it waits by spinning
 
-_executors: list[ThreadPoolExecutor] = []
+_Task = tuple["Future[Any]", Callable[[], Any]]
+_queues: list["queue.SimpleQueue[_Task | None]"] = []
 
 
 def submit(replica: int, work: Callable[..., T], *args: Any) -> "Future[T]":
-    while len(_executors) <= replica:
-        _executors.append(ThreadPoolExecutor(1, f"paceline-replica-{len(_executors)}"))
-    return _executors[replica].submit(work, *args)
+    """Python's own executors would refuse work from an exit handler."""
+    while len(_queues) <= replica:
+        tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        name = f"paceline-replica-{len(_queues)}"
+        threading.Thread(target=_serve, args=(tasks,), name=name, daemon=True).start()
+        _queues.append(tasks)
+    future: Future[T] = Future()
+    _queues[replica].put((future, functools.partial(work, *args)))
+    return future
+
+
+def _serve(tasks: "queue.SimpleQueue[_Task | None]") -> None:
+    while (task := tasks.get()) is not None:
+        future, work = task
+        try:
+            report = functools.partial(future.set_result, work())
+        except BaseException as error:
+            report = functools.partial(future.set_exception, error)
+        del task, work, future  # the call's tensors go before the script carries on
+        report()
+        del report
 
 
 def conduct(work: Callable[[], T]) -> T:
@@ -40,8 +61,8 @@ def conduct(work: Callable[[], T]) -> T:
 
 
 def stop() -> None:
-    while _executors:
-        _executors.pop().shutdown(wait=False)
+    while _queues:
+        _queues.pop().put(None)
 
 
 @dataclass(frozen=True)
@@ -115,6 +136,16 @@ def results(outcomes: list[Any]) -> list[Any]:
     return outcomes
 
 
+class Thread(NamedTuple):
+    ident: int
+    clock: int | None  # of its processor time, which only the thread itself can safely ask for
+
+    @staticmethod
+    def current() -> "Thread":
+        ident, ask = threading.get_ident(), getattr(time, "pthread_getcpuclockid", None)
+        return Thread(ident, ask and ask(ident))
+
+
 class Turns:
     """Replicas that share a device run in order, so that they draw random numbers in order and
     do not fight for the GIL. One that waits, perhaps for another, loses its turn."""
@@ -124,7 +155,7 @@ class Turns:
         self._before: dict[int, int | None] = {}
         for replica in range(first, len(ids)):
             self._before[replica], last[ids[replica]] = last.get(ids[replica]), replica
-        self._threads = [0] * len(ids)
+        self._threads: dict[int, Thread] = {}
         self._begun = [threading.Event() for _ in ids]
         self._done = [threading.Event() for _ in ids]
 
@@ -133,7 +164,7 @@ class Turns:
         if (before := self._before[replica]) is not None:
             self._begun[before].wait()
             wait_unless_stalled(self._done[before], self._threads[before], _STALLED_SECONDS)
-        self._threads[replica] = threading.get_ident()
+        self._threads[replica] = Thread.current()
         self._begun[replica].set()
         try:
             yield
@@ -141,8 +172,11 @@ class Turns:
             self._done[replica].set()
 
 
-def wait_unless_stalled(event: threading.Event, thread: int, seconds: float) -> None:
-    """Wait for `thread` to set `event`, or until it has done next to nothing for that long."""
+def wait_unless_stalled(event: threading.Event, thread: Thread, seconds: float) -> None:
+    """Wait for `thread` to set `event`, unless it waits itself or does nothing for that long."""
+    for share in (0.05, 0.2):  # replicas that meet usually do so early
+        if event.wait(share * _STALLED_SECONDS) or _is_waiting(thread):
+            return
     worked = _seconds_worked(thread)
     for _ in range(int(_LONGEST_TURN / seconds)):
         if event.wait(seconds):
@@ -152,11 +186,17 @@ def wait_unless_stalled(event: threading.Event, thread: int, seconds: float) -> 
             return
 
 
-def _seconds_worked(thread: int) -> float:
-    if not hasattr(time, "pthread_getcpuclockid"):
-        return time.process_time()
-    return time.clock_gettime(time.pthread_getcpuclockid(thread))
+def _is_waiting(thread: Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident)
+    return frame is not None and frame.f_code is threading.Condition.wait.__code__
+
+
+def _seconds_worked(thread: Thread) -> float:
+    try:
+        return time.process_time() if thread.clock is None else time.clock_gettime(thread.clock)
+    except OSError:  # it has just ended
+        return 0.0
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_executors.clear)
+    os.register_at_fork(after_in_child=_queues.clear)

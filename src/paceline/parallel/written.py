@@ -12,13 +12,13 @@ from torch import Tensor
 from paceline import keras_variables
 from paceline.parallel import anywhere, devices, workers
 from paceline.parallel.blueprint import Blueprint
-from paceline.parallel.job import Job
+from paceline.parallel.job import Copying, Job
 from paceline.parallel.trees import Tree
 from paceline.replay import compat
 
 
 def copies(
-    blueprint: Blueprint, ids: Sequence[int], differentiable: bool, one_by_one: bool = False
+    blueprint: Blueprint, ids: Sequence[int], copying: Copying, one_by_one: bool = False
 ) -> list[list[Tensor]]:
     """Each replica's parameters and buffers. Between GPUs they go PyTorch's own way, in flat
     pieces, unless they must come `one_by_one`: a tape could not tell apart what shares memory."""
@@ -26,7 +26,7 @@ def copies(
     buffers = blueprint.sources[blueprint.weights :]
     is_own = one_by_one or not devices.are_separate_gpus(ids)
     broadcast = anywhere.broadcast if is_own else compat.Broadcast.apply
-    with torch.set_grad_enabled(differentiable):
+    with torch.set_grad_enabled(copying.differentiable):
         sent = broadcast(ids, *weights) if weights else ()
     with torch.no_grad():
         held = broadcast(ids, *buffers) if buffers else ()
@@ -34,10 +34,9 @@ def copies(
     def row(tensors: Sequence[Tensor], size: int, replica: int) -> Sequence[Tensor]:
         return tensors[replica * size : (replica + 1) * size]
 
-    return [
-        [*row(sent, len(weights), i), *(row(held, len(buffers), i) if i else buffers)]
-        for i in range(len(ids))
-    ]
+    first = [*(weights if copying.detached else sent[: len(weights)]), *buffers]
+    others = range(1, len(ids))
+    return [first, *([*row(sent, len(weights), i), *row(held, len(buffers), i)] for i in others)]
 
 
 @contextlib.contextmanager
@@ -63,8 +62,8 @@ class Stable:
 
     def run(self, job: Job) -> list[Any]:
         with job.reading.moving(job.modes):
-            tensors = copies(self._blueprint, job.ids, job.differentiable)
-        job.reading.note_copies(self._blueprint.sources, len(job.ids), job.differentiable)
+            tensors = copies(self._blueprint, job.ids, job.copying)
+        job.reading.note_copies(self._blueprint.sources, len(job.ids), job.copying.differentiable)
         return self.run_from(0, job, tensors)
 
     def run_from(self, first: int, job: Job, tensors: list[list[Tensor]]) -> list[Any]:
