@@ -2,7 +2,8 @@
 
 Prints the host's own time a step for each number of replicas, beside one replica's device time, and
 the bytes moved a step beside nn.DataParallel's. Each replica costs the host the same whether or not
-it has a card to itself. The exit status is 1 if the host would not keep up.
+it has a card to itself. Eight need more than one 80 GB card.
+The exit status is 1 if the host would not keep up.
 """
 
 import argparse
@@ -13,11 +14,12 @@ import time
 import paceline
 import torch
 from paceline.parallel import figures
+from paceline.replay import ledger
 from torch import nn
 
 from resnet1001 import SIZES, PreActResNet
 
-WARMUP = 7
+WARMUP = 14
 SPIN_CYCLES = 300_000_000  # keeps the GPU busy while the host queues a whole step
 
 
@@ -71,15 +73,19 @@ def device_ms(training):
 
 
 def measured(measure, size, ids, steps):
-    paceline.enable(replay="always")
+    paceline.enable()
     training = Training(size, ids)
     times = [measure(training) for _ in range(WARMUP + steps)][WARMUP:]
+    (region,) = (entry for entry in ledger.entries() if entry.name == "PreActResNet")
+    if region.replayed < steps:
+        raise SystemExit(f"{len(ids)} replicas were not replayed: the model {region.reason}")
     module = training.model.module
     tensors = [*module.parameters(), *module.parameters(), *module.buffers()]  # out, back and out
     theirs = (len(ids) - 1) * sum(tensor.nbytes for tensor in tensors)
     ours = sum(found.bytes_moved for found in figures.collect())
     figures.meters.clear()
     paceline.disable()
+    ledger.clear()
     return statistics.median(times), ours, theirs
 
 

@@ -20,10 +20,11 @@ IDS = [0, 0, 0, 0]
 in_each_mode = pytest.mark.parametrize("mode", ["always", "off"])
 
 
-def pytorchs(model, ids, dim=0):
+def with_company(model):
     """On one card, PyTorch's replicas all get the module's own buffer if no other has its type."""
-    model.register_buffer("company", torch.zeros(1, dtype=torch.int64, device="cuda"), False)
-    return nn.DataParallel(model, ids, dim=dim)
+    for buffer in [b for b in model.buffers() if b.is_cuda and b.dtype is torch.int64][:1]:
+        model.register_buffer("company", torch.zeros_like(buffer), persistent=False)
+    return model
 
 
 def replicas_entry(name=None):
@@ -63,11 +64,11 @@ def compare(
             return result, torch.rand(2, device=device), torch.rand(2), random.random()
 
     if reference is None:
-        reference = pytorchs if device == "cuda" else sequential.DataParallel
+        reference = nn.DataParallel if device == "cuda" else sequential.DataParallel
     with enabled("off"):
-        expected = run(lambda model: reference(model, IDS, dim=dim))
+        expected = run(lambda model: reference(with_company(model), IDS, dim=dim))
     with spread(device, mode, **options):
-        actual = run(on_replicas(device, dim=dim))
+        actual = run(lambda model: on_replicas(device, dim=dim)(with_company(model)))
     assert_same(actual, expected, tolerance)
     entries = [e for e in ledger.entries() if e.kind == "replicas"]
     assert entries

@@ -39,6 +39,18 @@ def test_the_check_disturbs_nothing(device, checked):
     assert len(checked) == 3
 
 
+@on_each_device
+def test_a_keras_model_passes_the_check_at_once(device, checked):
+    import keras
+
+    def scenario(wrap, device):
+        with keras.device(device):
+            return train(wrap(with_keras()), device)[0]
+
+    compare(scenario, device, share=0.7, dtype=torch.float32, tolerance=1e-5)
+    assert len(checked) == 3
+
+
 def lose_a_share(row):
     row[0].add_(row[1])
 

@@ -27,7 +27,7 @@ print(model.module[2].bias.grad.item())
 def test_the_lines():
     assert [line.plain for line in summarize([TWO_GPUS])] == [
         "  Replicas: Net x 2 on cuda:0, cuda:1: batch 32 each; 2,100 samples a second; "
-        "656 MB of weights and gradients moved a call, in 20 ms (measured)",
+        "656.0 MB of weights and gradients moved a call, in 20 ms (measured)",
         "  Peak memory: cuda:0 4.00 GiB, cuda:1 2.00 GiB (measured)",
     ]
 

@@ -92,16 +92,17 @@ class Launcher(Variant):
         job = shares.job
         ran: list[Ran] = []
         for replica, member in enumerate(self._members):
-            with _on(streams[replica], job.modes.streams[replica]):
-                # A first run is not captured: cuDNN has yet to choose kernels on this thread.
-                options = (inputs[replica], shares.each[replica], self.is_ready)
-                with job.reading.computing(replica, streams[replica]):
-                    done = workers.attempt(job.modes, replica, lambda: _tried(member, *options))  # noqa: B023
+            # A first run is not captured: cuDNN may have yet to choose kernels on this thread.
+            options = (member, inputs[replica], shares.each[replica], self.is_ready)
+            stream = streams[replica]
+            with _on(stream, job.modes.streams[replica]), job.reading.computing(replica, stream):
+                done = workers.attempt(job.modes, replica, functools.partial(_tried, *options))
             workers.results([done])
             if isinstance(done, Refusal):
                 if not ran:
-                    raise done.detached() if type(done) is Refusal else loop.Untouched(done.reason)
-                self.faults.extend([done] if type(done) is Refusal else [])
+                    raise _without_traceback(done)
+                if not isinstance(done, loop.Untouched):  # which is the data's fault
+                    self.faults.append(done)
                 break
             assert isinstance(done, Ran)
             ran.append(done)
@@ -137,7 +138,11 @@ def _tried(member: Variant, inputs: list[Any], arguments: Arguments, captures: b
     try:
         return member.run(inputs, arguments, captures)
     except Refusal as refusal:
-        return type(refusal)(refusal.reason, refusal.where)
+        return _without_traceback(refusal)
+
+
+def _without_traceback(refusal: Refusal) -> Refusal:
+    return type(refusal)(refusal.reason, refusal.where)
 
 
 @contextlib.contextmanager

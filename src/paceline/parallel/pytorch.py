@@ -59,9 +59,14 @@ def shares(inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None) -> li
 
 
 def in_order(module: Any, calls: Sequence[Share], modes: Modes, copying: Copying) -> list[Any]:
-    """PyTorch's replicas, one after another on this thread."""
-    with torch.set_grad_enabled(copying.differentiable):
-        replicas = replicate(module, modes.ids, copying.detached)
+    """PyTorch's replicas, one after another on this thread, whose cuDNN kernels replays share."""
+
+    def copy() -> list[Any]:
+        modes.take_streams()
+        with torch.set_grad_enabled(copying.differentiable):
+            return replicate(module, modes.ids, copying.detached)
+
+    replicas = workers.submit(1, copy).result()  # here it would change Keras state that guards read
     run = functools.partial(_run, modes)
     return workers.results(list(map(run, range(len(calls)), replicas, calls)))
 

@@ -23,18 +23,19 @@ _STALLED_SECONDS, _STALLED_SHARE = 0.2, 0.01  # of that time spent computing
 _LONGEST_TURN = 120.0  # seconds, in case it waits by spinning
 
 _Task = tuple["Future[Any]", Callable[[], Any]]
-_queues: list["queue.SimpleQueue[_Task | None]"] = []
+_workers: list[tuple[threading.Thread, "queue.SimpleQueue[_Task | None]"]] = []
 
 
 def submit(replica: int, work: Callable[..., T], *args: Any) -> "Future[T]":
     """Python's own executors would refuse work from an exit handler."""
-    while len(_queues) <= replica:
+    while len(_workers) <= replica:
         tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        name = f"paceline-replica-{len(_queues)}"
-        threading.Thread(target=_serve, args=(tasks,), name=name, daemon=True).start()
-        _queues.append(tasks)
+        name = f"paceline-replica-{len(_workers)}"
+        thread = threading.Thread(target=_serve, args=(tasks,), name=name, daemon=True)
+        thread.start()
+        _workers.append((thread, tasks))
     future: Future[T] = Future()
-    _queues[replica].put((future, functools.partial(work, *args)))
+    _workers[replica][1].put((future, functools.partial(work, *args)))
     return future
 
 
@@ -61,8 +62,11 @@ def conduct(work: Callable[[], T]) -> T:
 
 
 def stop() -> None:
-    while _queues:
-        _queues.pop().put(None)
+    while _workers:
+        thread, tasks = _workers.pop()
+        tasks.put(None)
+        if thread is not threading.current_thread():
+            thread.join()  # or it might still be freeing CUDA handles as the process exits
 
 
 @dataclass(frozen=True)
@@ -199,4 +203,4 @@ def _seconds_worked(thread: Thread) -> float:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_queues.clear)
+    os.register_at_fork(after_in_child=_workers.clear)

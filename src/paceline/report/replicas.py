@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rich import filesize
 from rich.text import Text
 
 from paceline.parallel.figures import Figures
@@ -28,7 +29,7 @@ def _lines(figures: Figures) -> list[Text]:
     facts = [f"batch {batch}"]
     if figures.samples_per_s is not None:
         facts.append(f"{figures.samples_per_s:,.0f} samples a second")
-    moved = f"{figures.bytes_moved / 1e6:.3g} MB of weights and gradients moved a call"
+    moved = f"{filesize.decimal(round(figures.bytes_moved))} of weights and gradients moved a call"
     if figures.moving_ms is not None:
         what = "" if figures.replayed or not figures.trains else " for the weights"
         moved += f", in {milliseconds(figures.moving_ms)} ms{what}"
