@@ -19,7 +19,7 @@ from torch import nn
 
 from resnet1001 import SIZES, PreActResNet
 
-WARMUP = 14
+WARMUP = 12
 SPIN_CYCLES = 300_000_000  # keeps the GPU busy while the host queues a whole step
 
 
@@ -51,12 +51,12 @@ def wait():
 
 def host_ms(training):
     """Each phase starts with idle GPUs, and the wait for them afterwards is left out."""
-    seconds, begun = 0.0, time.perf_counter()
+    times, begun = [], time.perf_counter()
     for _ in training.phases():
-        seconds += time.perf_counter() - begun
+        times.append(1000 * (time.perf_counter() - begun))
         wait()
         begun = time.perf_counter()
-    return 1000 * seconds
+    return sum(times), *times
 
 
 def device_ms(training):
@@ -69,7 +69,7 @@ def device_ms(training):
     end.record()
     next(phases)
     wait()
-    return start.elapsed_time(end)
+    return (start.elapsed_time(end),)
 
 
 def measured(measure, size, ids, steps):
@@ -86,14 +86,14 @@ def measured(measure, size, ids, steps):
     figures.meters.clear()
     paceline.disable()
     ledger.clear()
-    return statistics.median(times), ours, theirs
+    return list(map(statistics.median, zip(*times, strict=True))), ours, theirs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("replicas", nargs="*", type=int, default=[4, 8], help="(4 8)")
     parser.add_argument("--size", choices=SIZES, default="full")
-    parser.add_argument("--steps", type=int, default=15, help="whose median counts (15)")
+    parser.add_argument("--steps", type=int, default=11, help="whose median counts (11)")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         return "this needs a GPU"
@@ -102,16 +102,19 @@ def main():
     torch.backends.cudnn.benchmark = True
     size, gpus = SIZES[options.size], torch.cuda.device_count()
     print(f"Measured on {gpus} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
-    device, _, _ = measured(device_ms, size, [0], options.steps)
+    (device,), _, _ = measured(device_ms, size, [0], options.steps)
     print(f"one replica's device time: {device:.1f} ms a step", flush=True)
     keeps_up = True
     for count in options.replicas:
         ids = [replica % gpus for replica in range(count)]
-        host, ours, theirs = measured(host_ms, size, ids, options.steps)
+        (host, forward, backward, optimizer), ours, theirs = measured(
+            host_ms, size, ids, options.steps
+        )
         keeps_up &= host < device
         print(
             f"{count} replicas: host {host:.1f} ms a step ({'below' if host < device else 'ABOVE'} "
-            f"it); {ours / 1e6:.1f} MB moved, against nn.DataParallel's {theirs / 1e6:.1f} MB",
+            f"it): forward {forward:.1f}, backward {backward:.1f}, optimizer {optimizer:.1f}; "
+            f"{ours / 1e6:.1f} MB moved, against nn.DataParallel's {theirs / 1e6:.1f} MB",
             flush=True,
         )
     return int(not keeps_up)

@@ -165,11 +165,11 @@ def test_a_replica_that_cannot_be_captured_runs_as_written_with_the_buffers_as_s
 ):
     run, calls = Runner.run, []
 
-    def failing(runner, inputs, resident):
+    def failing(runner, *args, **named):
         calls.append(runner._owner is not None and len(runner.tape.inputs) > 8)
         if calls[-1] and sum(calls) == 15:
             raise Refusal("is out of luck")
-        return run(runner, inputs, resident)
+        return run(runner, *args, **named)
 
     def make():
         return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 6)), Net().norm, nn.Linear(6, 3))

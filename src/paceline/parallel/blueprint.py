@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import keras_variables
+from paceline.parallel.forms import Forms
 from paceline.parallel.watch import Watch
 from paceline.replay import compat, kinds
 from paceline.replay.refusal import Refusal
@@ -60,7 +61,9 @@ class Blueprint:
         self.attributes: list[dict[str, Any]] = [{} for _ in self.parts]
         self.stage: list[dict[str, Any]] = [{} for _ in self.parts]
         self.stage_tables: list[Tables] = [{PARAMETERS: {}, BUFFERS: {}} for _ in self.parts]
+        self._forms = Forms()
         self._adopt(survey)
+        self.form = self._forms.of(self.sources)
 
     def update(self, root: nn.Module) -> bool:
         """Catch up with the tree. False if its shape has changed, which takes a new blueprint."""
@@ -75,12 +78,16 @@ class Blueprint:
         ):
             for index in changed:
                 self._copy(index)
-            return True
-        now = _survey(root)
-        if not now.is_like(survey):
+        elif (now := _survey(root)).is_like(survey):
+            self._adopt(now)
+        else:
             return False
-        self._adopt(now)
+        self.form = self._forms.of(self.sources)
         return True
+
+    def is_current(self) -> bool:
+        """Whether its tensors still have the form that they had at the last `update`."""
+        return self._forms.of(self.sources) is self.form
 
     def reset_stage(self, index: int) -> None:
         part, tables = self.parts[index], self.stage_tables[index]

@@ -64,7 +64,6 @@ class Crew:
         self._meter: Meter = figures.meters.setdefault(name, Meter(name))
         self._resident: tuple[Blueprint, written.Stable, ReplicaRegion] | None = None
         self._fault: Refusal | None = None  # of Paceline's own, in a replay
-        self._sources_hold: dict[int, Callable[..., bool]] = {}
         self._generation = ENGINE.generation
         self.given_up: Refusal | None = None  # it is PyTorch's for good
         self.before_change: Callable[[], None] = lambda: None
@@ -81,7 +80,7 @@ class Crew:
                 raise obstacle.detached()
             self.before_change()
             blueprint = self._updated(module)
-            self._require_ordinary(blueprint, ids[0])
+            _require_ordinary(blueprint, ids[0])
         except Refusal as refusal:
             self.explain(refusal)
             return None
@@ -89,8 +88,8 @@ class Crew:
 
     def can_run(self, module: nn.Module, blueprint: Blueprint) -> bool:
         """For a call that comes some time after `prepare`."""
-        is_current = self._resident is not None and self._resident[0] is blueprint
-        return is_current and _obstacle(module, None) is None
+        is_resident = self._resident is not None and self._resident[0] is blueprint
+        return is_resident and blueprint.is_current() and _obstacle(module, None) is None
 
     def explain(self, refusal: Refusal) -> None:
         self._entry.reason = refusal.reason + _OWN_WAY
@@ -149,21 +148,18 @@ class Crew:
             blueprint, self._generation = Blueprint(module), ENGINE.generation
             stable, is_timed = written.Stable(blueprint), ENGINE.mode == "auto"
             resident = blueprint, stable, ReplicaRegion(stable, self._entry, self._home, is_timed)
-            self._sources_hold.clear()
         self._resident = resident
         return resident[0]
 
-    def _require_ordinary(self, blueprint: Blueprint, first: int) -> None:
-        sources, place = blueprint.sources, devices.device(first)
-        if first in self._sources_hold and self._sources_hold[first](*sources):
-            return
-        if any(tensor.device != place for tensor in sources):
-            raise Refusal(f"has parameters or buffers that are not on {place}")
-        if not all(map(compat.is_ordinary, sources)):
-            raise Refusal("has a parameter or buffer that is not a plain dense tensor")
-        if any(tensor.requires_grad for tensor in sources[blueprint.weights :]):
-            raise Refusal("has a buffer that needs a gradient")
-        self._sources_hold[first] = compat.metadata_check(sources)
+
+def _require_ordinary(blueprint: Blueprint, first: int) -> None:
+    form, place = blueprint.form, devices.device(first)
+    if form.devices - {place}:
+        raise Refusal(f"has parameters or buffers that are not on {place}")
+    if not form.is_ordinary:
+        raise Refusal("has a parameter or buffer that is not a plain dense tensor")
+    if form.last_trained >= blueprint.weights:
+        raise Refusal("has a buffer that needs a gradient")
 
 
 def _obstacle(module: nn.Module, wrapper: Any) -> Refusal | None:

@@ -4,7 +4,6 @@
 other use turns them into real replicas, and that module's later ones are PyTorch's own.
 """
 
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,7 +30,7 @@ class _Order:
     ) -> None:
         self.module, self.blueprint, self.ids = module, blueprint, ids
         self.copying = copying
-        self.flags = _flags(blueprint)
+        self.form = blueprint.form
         self.crew = crew.of(module)
         self.handles: list[weakref.ref[Any]] = []
         self.roots: dict[int, Any] | None = None  # once applied, the replicas that ran as written
@@ -51,8 +50,8 @@ class _Order:
 
     def _copies(self) -> list[list[torch.Tensor]]:
         """As if made at the time, whatever has been frozen or thawed since."""
-        flags = zip(self.blueprint.sources, self.flags, strict=True)
-        flipped = [tensor for tensor, flag in flags if tensor.requires_grad != flag]
+        pairs = zip(self.blueprint.sources, self.form.description, strict=True)
+        flipped = [tensor for tensor, then in pairs if tensor.requires_grad != then.requires_grad]
         for tensor in flipped:
             tensor.requires_grad_(not tensor.requires_grad)
         try:
@@ -60,10 +59,6 @@ class _Order:
         finally:
             for tensor in flipped:
                 tensor.requires_grad_(not tensor.requires_grad)
-
-
-def _flags(blueprint: Blueprint) -> list[bool]:
-    return list(map(operator.attrgetter("requires_grad"), blueprint.sources))
 
 
 class Handle(nn.Module):
@@ -150,6 +145,5 @@ def _is_straight(order: _Order, modules: Any, inputs: Any, given: Any) -> bool:
         and len(inputs) == count <= len(order.handles)
         and all(module is ref() for module, ref in zip(modules, order.handles, strict=False))
         and (given is None or devices.ids_of(given) == order.ids[:count])
-        and order.flags == _flags(order.blueprint)
         and order.crew.can_run(order.module, order.blueprint)
     )

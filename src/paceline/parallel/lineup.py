@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.parallel import packing, workers, written
+from paceline.parallel.forms import Form
 from paceline.parallel.job import Job, Shares
 from paceline.parallel.mailbox import Mailbox
 from paceline.parallel.trees import Tree
-from paceline.replay import compat, recording, signature
+from paceline.replay import recording, signature
 from paceline.replay.engine import ENGINE
 from paceline.replay.guards import Miss
 from paceline.replay.recording import Recording
@@ -32,7 +33,7 @@ class Lineup(Recording):
     members: tuple[Recording, ...]
     pieces: tuple[list[int], ...]  # those of the mailbox that each member takes
     mailbox: Mailbox
-    sources_hold: Callable[..., bool]
+    form: Form  # of the module's tensors
 
     @property
     def parts(self) -> tuple[Recording, ...]:
@@ -42,7 +43,7 @@ class Lineup(Recording):
         """A list of inputs for each replica."""
         assert isinstance(arguments, Shares)
         job, bound = arguments.job, []
-        if not self.sources_hold(*job.blueprint.sources):
+        if job.blueprint.form is not self.form:
             return Miss(
                 other=Refusal("has parameters whose type or `requires_grad` keeps changing")
             )
@@ -150,9 +151,8 @@ def _lineup(job: Job, made: list[Recording | Refusal], mailboxes: Mailboxes) -> 
     if isinstance(made[-1], Refusal):
         return made[-1]
     recordings = [each for each in made if isinstance(each, Recording)]
-    contents, sources = packing.contents(job, recordings), job.blueprint.sources
-    forms = tuple((t.shape, t.stride(), t.dtype, t.requires_grad) for t in sources)
-    key = (contents, forms, job.ids, job.modes.streams)
+    contents, form = packing.contents(job, recordings), job.blueprint.form
+    key = (contents, form, job.ids, job.modes.streams)
     mailbox = mailboxes[key] = mailboxes.get(key) or Mailbox(job, contents)
     packed = (packing.packed(job, i, each, mailbox) for i, each in enumerate(recordings))
     members, pieces = zip(*packed, strict=True)
@@ -160,5 +160,4 @@ def _lineup(job: Job, made: list[Recording | Refusal], mailboxes: Mailboxes) -> 
         field.name: getattr(members[0], field.name) for field in dataclasses.fields(Recording)
     }
     inherited["overwritten"] = set().union(*(member.overwritten for member in members))
-    holds = compat.metadata_check(sources)
-    return Lineup(**inherited, members=members, pieces=pieces, mailbox=mailbox, sources_hold=holds)
+    return Lineup(**inherited, members=members, pieces=pieces, mailbox=mailbox, form=form)

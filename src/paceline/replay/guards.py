@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.replay import compat, kinds, places
 from paceline.replay.reads import Reads
 from paceline.replay.refusal import Refusal, Where
-from paceline.replay.signature import Arguments, argument_token, is_data, misalignment
+from paceline.replay.signature import Arguments, alignment, argument_token, is_data
 from paceline.replay.tape import Tape
 from paceline.replay.trace.inputs import address_token
 from paceline.replay.trace.state import State
@@ -66,7 +66,8 @@ class Guards:
         self._moving = [position for position in self.loose if position >= sources.arguments]
         moving = [items[position] for position in self._moving]
         self._moving_hold = compat.metadata_check(moving)
-        self._moving_form = _forms(moving)
+        self._alignments = list(map(alignment, moving))
+        self._moving_form = self._forms(moving)
 
         written = set(tape.written)
         self._writes = bool(written)
@@ -138,7 +139,7 @@ class Guards:
     def _check_loose(self, inputs: list[Any], miss: Miss) -> None:
         sources = self._sources
         moving = [inputs[position] for position in self._moving]
-        if not self._moving_hold(*moving) or _forms(moving) != self._moving_form:
+        if not self._moving_hold(*moving) or self._forms(moving) != self._moving_form:
             miss.note("a stored tensor's shape or type")
         passing = {id(inputs[position]) for position in self._passing}
         if (
@@ -169,6 +170,6 @@ class Guards:
             itertools.chain(others, self._fixed_storages)
         )
 
-
-def _forms(tensors: list[Tensor]) -> list[Any]:
-    return [*map(misalignment, tensors), *map(operator.attrgetter("is_leaf"), tensors)]
+    def _forms(self, moving: list[Tensor]) -> list[Any]:
+        skews = map(operator.mod, map(Tensor.data_ptr, moving), self._alignments)
+        return [*skews, *map(operator.attrgetter("is_leaf"), moving)]

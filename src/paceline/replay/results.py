@@ -66,7 +66,10 @@ def describe(
     results = writer.results
     results.returned = writer.add(returned, None)
     writer.storing = True
-    for target, where in state.writes.values():
+    for token, (target, where) in state.writes.items():
+        read = state.reads.get(token)
+        if read and kinds.is_tensor(read.value) and read.value is target.place.value():
+            continue  # a guard shows that it is there already, as each of SGD's momenta is
         if kinds.is_tensor(target.key) or not isinstance(target.key, str | int):
             writer.require_lasting(target.key, where)
         results.stores.append((target, writer.add(target.place.value(), where)))

@@ -80,6 +80,10 @@ def form(tensor: Tensor) -> tuple[Hashable, ...]:
     )
 
 
+def alignment(tensor: Tensor) -> int:
+    return _VECTOR_BYTES if tensor.is_cuda else 1
+
+
 def misalignment(tensor: Tensor) -> int:
     return tensor.data_ptr() % _VECTOR_BYTES if tensor.is_cuda else 0
 

@@ -57,7 +57,8 @@ class Variant:
             return self._link(inputs, arguments)
         if self._joint is not None:
             hook_limits.require_known_order(self._joint.template, inputs)
-        ran = self.runner.run(inputs, self.recording.guards.resident if may_capture else None)
+        resident = self.recording.guards.resident if may_capture else None
+        ran = self.runner.run(inputs, resident, key=())  # the guards have checked the addresses
         self._news.setup += ran.setup
         return ran
 

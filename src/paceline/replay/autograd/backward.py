@@ -16,6 +16,7 @@ from torch import Tensor
 from paceline.replay import compat, signature
 from paceline.replay.autograd import batching, graph, template
 from paceline.replay.autograd.batching import Differentiate, Grads
+from paceline.replay.autograd.feed import Feed
 from paceline.replay.autograd.saved import Call, Order, Visible
 from paceline.replay.autograd.template import Saved, Segment, Template
 from paceline.replay.backends.runner import Kept, Runner
@@ -35,7 +36,7 @@ _MOST_TAPES = 16
 @dataclass(frozen=True)
 class _Pass:
     runner: Runner | None  # None if it could not be recorded
-    used: list[Saved]  # its inputs, after the given gradients
+    feed: Feed
     layout: list[int | None]  # the output that is each leaf's gradient
     joint: "Joint | None"
     visible: Visible
@@ -80,20 +81,20 @@ def run(
     else:
         outputs, kept = _replay(known, call, given, all(wanted))
     if known.joint is not None:
-        order = Order.whole(kept, known.visible, [*given, *call.tensors(known.used), *outputs])
-        higher = Call((*call.orders, order), None, call.news, known.used)
+        used = known.feed.used
+        order = Order.whole(kept, known.visible, [*given, *call.tensors(used), *outputs])
+        higher = Call((*call.orders, order), None, call.news, used)
         outputs = known.joint.attach([*given, *ends.values()], outputs, higher)
     return [None if index is None else outputs[index] for index in known.layout]
 
 
 def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple[list[Any], Kept]:
     assert known.runner is not None
-    items = [*given, *call.tensors(known.used)]
-    call.check(known.used)
-    resident = call.resident(known.used)
+    items, resident, key = known.feed.of(given, call)
+    call.check(known.feed.used)
     begun = call.sample.start() if call.sample else 0.0
     try:
-        ran = known.runner.run(items, None if resident is None else [False] * len(given) + resident)
+        ran = known.runner.run(items, resident, key)
     except Refusal as refusal:  # the capture failed, and nothing has run
         call.news.faults.append(refusal.detached())
         ran = known.runner.run(items, None)
@@ -170,7 +171,7 @@ def _derive(
         # AccumulateGrad adopts a tensor that nothing else refers to, so an alias must not get out.
         originals = {id(seed): grad for seed, grad in zip(seeds, given, strict=True)}
         outputs = [originals.get(id(output), output) for output in outputs]
-    made = _Pass(runner, list(supplied), layout, joint, Visible(tape, len(outputs)))
+    made = _Pass(runner, Feed(list(supplied)), layout, joint, Visible(tape, len(outputs)))
     return made, outputs, Kept([tensor.detach() for tensor in saved])
 
 

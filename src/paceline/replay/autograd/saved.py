@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd.template import Saved
+from paceline.replay.backends.capture import Origin
 from paceline.replay.backends.copies import Port, copy, like
 from paceline.replay.backends.runner import Kept, Loan
 from paceline.replay.refusal import Refusal
@@ -60,12 +61,14 @@ class Order:
     _by_index: dict[int, int]
     _watched: list[Tensor]
     _versions: list[int]
+    origin: Origin | None = None  # if the values are just as a program gave them
 
     @staticmethod
     def whole(kept: Kept, visible: Visible, tensors: Sequence[Any]) -> "Order":
         watched = [tensors[position] for position in visible.positions]
         versions = list(map(compat.version, watched))
-        return Order(kept.values, kept.resident, kept.loan, visible.by_index, watched, versions)
+        values, resident, loan, origin = kept
+        return Order(values, resident, loan, visible.by_index, watched, versions, origin)
 
     @staticmethod
     def of(pieces: dict[int, Piece]) -> "Order":
@@ -140,7 +143,9 @@ class Call:
             copy(values[index], tensor.data)
             if resident:
                 resident[index] = False
-        return replace(self, orders=(replace(order, values=values, resident=resident),))
+        return replace(
+            self, orders=(replace(order, values=values, resident=resident, origin=None),)
+        )
 
     def tensors(self, used: Sequence[Saved]) -> list[Tensor]:
         values = [order.values for order in self.orders]

@@ -64,6 +64,13 @@ def ready_event(tensor: Tensor) -> torch.cuda.Event | None:
     return event if version == compat.version(tensor) else None
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Stands for a program without keeping it. Its resident kept tensors are always the same."""
+
+    passed: frozenset[int]  # but for these, which are the call's inputs
+
+
 class Outputs(NamedTuple):
     results: int  # those after these are kept for a backward pass
     are_leased: bool  # whether the kept ones stay in the pool
@@ -85,6 +92,7 @@ class Program:
     passed: list[tuple[int, int]] = field(default_factory=list)  # index and input position
     resident: list[bool] = field(default_factory=list)  # for each kept tensor
     lent: set[int] = field(default_factory=set)  # the kept tensors that stay in the pool
+    origin: Origin | None = None
     seconds: float = 0.0
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -324,3 +332,4 @@ class _Builder:
             elif index not in handed:
                 cloned[index] = compat.unowned(tensor)
         program.cloned = Port(cloned)
+        program.origin = Origin(frozenset(index - results for index, _ in program.passed))

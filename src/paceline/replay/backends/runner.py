@@ -1,5 +1,6 @@
 """Run one tape, call after call, on the best backend that is open to each call."""
 
+import array
 import itertools
 import threading
 import time
@@ -37,6 +38,7 @@ class Kept(NamedTuple):
     values: list[Tensor]
     resident: list[bool] | None = None  # which stay at one address; None if no graph made them
     loan: Loan | None = None
+    origin: capture.Origin | None = None
 
 
 class Ran(NamedTuple):
@@ -45,6 +47,12 @@ class Ran(NamedTuple):
     in_graph: bool
     is_steady: bool  # whether later calls will take as long
     setup: float = 0.0  # seconds spent on capture
+
+
+def addresses(inputs: Sequence[Any], resident: Sequence[bool]) -> bytes:
+    """As bytes, whose hash Python remembers."""
+    found = array.array("Q", map(Tensor.data_ptr, itertools.compress(inputs, resident)))
+    return bytes(resident) + found.tobytes()
 
 
 class Runner:
@@ -69,8 +77,11 @@ class Runner:
         self._leases = self._kept_bytes > _COPIED_BYTES or len(own) > _COPIED_TENSORS
         self.peak_bytes = tape.peak_bytes() if tape.gpu else 0
 
-    def run(self, inputs: Sequence[Any], resident: Sequence[bool] | None) -> Ran:
-        """`resident` marks the inputs that will be at the same address next time.
+    def run(
+        self, inputs: Sequence[Any], resident: Sequence[bool] | None, key: Hashable = None
+    ) -> Ran:
+        """`resident` marks the inputs that will be at the same address next time. A caller that
+        knows more about those addresses can pass a `key` that is equal only when they all are.
 
         A `Refusal` means that nothing has run.
         """
@@ -81,14 +92,16 @@ class Runner:
                 return self._loop(inputs, False)
             device = self.tape.gpu.index
             with _lock, compat.on_device(device):
-                return self._graph(inputs, resident, pools.of(device))
+                return self._graph(inputs, resident, pools.of(device), key)
 
     def _loop(self, inputs: Sequence[Any], is_steady: bool) -> Ran:
         outputs = compat.with_python_warnings(lambda: loop.run(self.tape, inputs))
         return Ran(outputs[: self._results], Kept(outputs[self._results :]), False, is_steady)
 
-    def _graph(self, inputs: Sequence[Any], resident: Sequence[bool], stream: pools.Stream) -> Ran:
-        key = (bytes(resident), *map(Tensor.data_ptr, itertools.compress(inputs, resident)))
+    def _graph(
+        self, inputs: Sequence[Any], resident: Sequence[bool], stream: pools.Stream, key: Hashable
+    ) -> Ran:
+        key = addresses(inputs, resident) if key is None else key
         found = stream.find(self, key, self._leases)
         is_steady = found is not None
         if found is None:
@@ -101,10 +114,10 @@ class Runner:
         lease = pools.Lease(pool)  # also keeps a scratch pool from being freed under this run
         outputs = program.run(inputs)
         loan = Loan(lease, program.lent, self._kept_bytes) if self._leases else None
-        kept = Kept(outputs[self._results :], program.resident, loan)
-        return Ran(
-            outputs[: self._results], kept, True, is_steady, 0.0 if is_steady else program.seconds
-        )
+        results = outputs[: self._results]
+        del outputs[: self._results]
+        kept = Kept(outputs, program.resident, loan, program.origin)
+        return Ran(results, kept, True, is_steady, 0.0 if is_steady else program.seconds)
 
     def _capture(
         self, inputs: Sequence[Any], resident: Sequence[bool], key: Hashable, stream: pools.Stream
