@@ -11,7 +11,7 @@ from torch.nn.parallel import scatter_gather
 
 from paceline.parallel import crew, devices, handles, pytorch
 from paceline.parallel.job import Copying, Job
-from paceline.parallel.workers import Modes
+from paceline.parallel.modes import Modes
 from paceline.replay import compat
 from paceline.replay.refusal import OWN_CODE
 

@@ -15,8 +15,8 @@ from torch import nn
 from paceline.parallel import crew, devices, pytorch, written
 from paceline.parallel.blueprint import Blueprint
 from paceline.parallel.job import Copying, Job
+from paceline.parallel.modes import Modes
 from paceline.parallel.trees import Tree
-from paceline.parallel.workers import Modes
 from paceline.replay.refusal import Refusal, blame
 
 _SPECIAL = "call len iter getitem setitem delitem contains repr reduce_ex dir".split()

@@ -8,7 +8,7 @@ import torch
 
 from paceline.parallel.blueprint import Blueprint
 from paceline.parallel.meter import Reading
-from paceline.parallel.workers import Modes
+from paceline.parallel.modes import Modes
 from paceline.replay.signature import Arguments
 
 Share = tuple[tuple[Any, ...], dict[str, Any]]  # one replica's arguments

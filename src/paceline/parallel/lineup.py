@@ -14,6 +14,7 @@ from paceline.parallel.forms import Form
 from paceline.parallel.job import Job, Shares
 from paceline.parallel.mailbox import Mailbox
 from paceline.parallel.trees import Tree
+from paceline.parallel.turns import Thread, Turns, wait_unless_stalled
 from paceline.replay import recording, signature
 from paceline.replay.engine import ENGINE
 from paceline.replay.guards import Miss
@@ -76,16 +77,16 @@ def record(
 
     Their own threads stand by, to run those that are left if one is refused or waits.
     """
-    job, conductor = shares.job, workers.Thread.current()
+    job, conductor = shares.job, Thread.current()
     tensors = written.copies(job.blueprint, job.ids, job.copying, one_by_one=True)
-    turns, is_over = workers.Turns(job.ids), threading.Event()
+    turns, is_over = Turns(job.ids), threading.Event()
     claims = [threading.Lock() for _ in job.ids]
     outcomes: list[Any] = [None] * len(claims)
     made: list[Recording | Refusal] = []
     guarded: dict[Hashable, Any] = {}
 
     def stand_by(replica: int) -> None:
-        workers.wait_unless_stalled(is_over, conductor, _STALLED_SECONDS)
+        wait_unless_stalled(is_over, conductor, _STALLED_SECONDS)
         if claims[replica].acquire(blocking=False):
             outcomes[replica] = stable.run_one(job, replica, tensors[replica], turns)
 

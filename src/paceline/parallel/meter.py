@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.parallel import devices, figures
-from paceline.parallel.workers import Modes
+from paceline.parallel.modes import Modes
 from paceline.replay import signature
 
 _RECENT = 64

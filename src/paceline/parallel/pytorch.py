@@ -9,7 +9,8 @@ import torch
 
 from paceline.parallel import devices, workers
 from paceline.parallel.job import Copying, Share
-from paceline.parallel.workers import Modes
+from paceline.parallel.modes import Modes
+from paceline.parallel.turns import Turns
 from paceline.replay import compat
 from paceline.replay.engine import ENGINE
 
@@ -35,7 +36,7 @@ def parallel_apply(modules: Any, inputs: Any, kwargs: Any = None, ids: Any = Non
 
 
 def _on_new_threads(modes: Modes, modules: Any, calls: list[Share]) -> list[Any]:
-    turns, outcomes = workers.Turns(modes.ids), {}
+    turns, outcomes = Turns(modes.ids), {}
 
     def run(replica: int) -> None:
         with turns.of(replica):

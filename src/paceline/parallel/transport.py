@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.cuda import nccl
 
 from paceline.parallel import devices
-from paceline.replay.backends.capture import ready_event
+from paceline.replay.backends.program import ready_event
 
 
 def _uses_nccl(flats: Sequence[Tensor]) -> bool:

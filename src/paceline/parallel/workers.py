@@ -1,26 +1,20 @@
-"""Long-lived threads, one for each replica, with the modes that PyTorch gives its new ones."""
+"""Long-lived threads, one for each replica, and how their exceptions reach the script."""
 
-import contextlib
 import functools
 import os
 import queue
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
-
-import torch
+from typing import Any, TypeVar
 
 from paceline import tracebacks
 from paceline.parallel.devices import CPU
+from paceline.parallel.modes import Modes
 from paceline.replay import compat
 
 T = TypeVar("T")
-_STALLED_SECONDS, _STALLED_SHARE = 0.2, 0.01  # of that time spent computing
-_LONGEST_TURN = 120.0  # seconds, in case it waits by spinning
 
 _Task = tuple["Future[Any]", Callable[[], Any]]
 _workers: list[tuple[threading.Thread, "queue.SimpleQueue[_Task | None]"]] = []
@@ -70,54 +64,6 @@ def stop() -> None:
 
 
 @dataclass(frozen=True)
-class Modes:
-    """What replicas take over from the calling thread. They start without any other mode."""
-
-    ids: tuple[int, ...]
-    streams: tuple[torch.cuda.Stream | None, ...]
-    grad: bool
-    gpu_autocast: bool  # PyTorch hands on the switch but not the type, so a replica uses float16
-    cpu_autocast: torch.dtype | None
-    threads: int
-
-    @staticmethod
-    def now(ids: tuple[int, ...]) -> "Modes":
-        streams = {each: torch.cuda.current_stream(each) for each in set(ids) - {CPU}}
-        return Modes(
-            ids,
-            tuple(map(streams.get, ids)),
-            torch.is_grad_enabled(),
-            torch.is_autocast_enabled("cuda"),
-            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
-            torch.get_num_threads(),
-        )
-
-    def take_streams(self) -> None:
-        """For the rest of this thread's life, or until the next call."""
-        for stream in filter(None, reversed(self.streams)):
-            torch.cuda.set_stream(stream)
-
-    @contextlib.contextmanager
-    def of(self, replica: int) -> Iterator[None]:
-        if torch.get_num_threads() != self.threads:
-            torch.set_num_threads(self.threads)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.grad))
-            if (stream := self.streams[replica]) is not None:
-                stack.enter_context(compat.on_device(self.ids[replica]))
-                torch.cuda.set_stream(stream)
-                stream.query()  # gives a new thread its CUDA context, or cuBLAS would warn
-                if self.gpu_autocast:
-                    stack.enter_context(torch.autocast("cuda"))
-            else:
-                if self.cpu_autocast is not None:
-                    stack.enter_context(torch.autocast("cpu", self.cpu_autocast))
-                if any(self.streams) and (keras := sys.modules.get("keras")) is not None:
-                    stack.enter_context(keras.device("cpu"))
-            yield
-
-
-@dataclass(frozen=True)
 class Failure:
     """A replica's exception, to be raised once they have all finished."""
 
@@ -138,68 +84,6 @@ def results(outcomes: list[Any]) -> list[Any]:
         if type(outcome) is Failure:
             outcome.reraise()
     return outcomes
-
-
-class Thread(NamedTuple):
-    ident: int
-    clock: int | None  # of its processor time, which only the thread itself can safely ask for
-
-    @staticmethod
-    def current() -> "Thread":
-        ident, ask = threading.get_ident(), getattr(time, "pthread_getcpuclockid", None)
-        return Thread(ident, ask and ask(ident))
-
-
-class Turns:
-    """Replicas that share a device run in order, so that they draw random numbers in order and
-    do not fight for the GIL. One that waits, perhaps for another, loses its turn."""
-
-    def __init__(self, ids: Sequence[int], first: int = 0) -> None:
-        last: dict[int, int] = {}
-        self._before: dict[int, int | None] = {}
-        for replica in range(first, len(ids)):
-            self._before[replica], last[ids[replica]] = last.get(ids[replica]), replica
-        self._threads: dict[int, Thread] = {}
-        self._begun = [threading.Event() for _ in ids]
-        self._done = [threading.Event() for _ in ids]
-
-    @contextlib.contextmanager
-    def of(self, replica: int) -> Iterator[None]:
-        if (before := self._before[replica]) is not None:
-            self._begun[before].wait()
-            wait_unless_stalled(self._done[before], self._threads[before], _STALLED_SECONDS)
-        self._threads[replica] = Thread.current()
-        self._begun[replica].set()
-        try:
-            yield
-        finally:
-            self._done[replica].set()
-
-
-def wait_unless_stalled(event: threading.Event, thread: Thread, seconds: float) -> None:
-    """Wait for `thread` to set `event`, unless it waits itself or does nothing for that long."""
-    for share in (0.05, 0.2):  # replicas that meet usually do so early
-        if event.wait(share * _STALLED_SECONDS) or _is_waiting(thread):
-            return
-    worked = _seconds_worked(thread)
-    for _ in range(int(_LONGEST_TURN / seconds)):
-        if event.wait(seconds):
-            return
-        before, worked = worked, _seconds_worked(thread)
-        if worked - before < _STALLED_SHARE * seconds:
-            return
-
-
-def _is_waiting(thread: Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident)
-    return frame is not None and frame.f_code is threading.Condition.wait.__code__
-
-
-def _seconds_worked(thread: Thread) -> float:
-    try:
-        return time.process_time() if thread.clock is None else time.clock_gettime(thread.clock)
-    except OSError:  # it has just ended
-        return 0.0
 
 
 if hasattr(os, "register_at_fork"):

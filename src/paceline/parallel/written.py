@@ -14,6 +14,7 @@ from paceline.parallel import anywhere, devices, workers
 from paceline.parallel.blueprint import Blueprint
 from paceline.parallel.job import Copying, Job
 from paceline.parallel.trees import Tree
+from paceline.parallel.turns import Turns
 from paceline.replay import compat
 
 
@@ -68,7 +69,7 @@ class Stable:
 
     def run_from(self, first: int, job: Job, tensors: list[list[Tensor]]) -> list[Any]:
         """The results of that replica, on this thread, and of the later ones."""
-        turns = workers.Turns(job.ids, first)
+        turns = Turns(job.ids, first)
         futures = [
             workers.submit(replica, self.run_one, job, replica, tensors[replica], turns)
             for replica in range(first + 1, len(job.ids))
@@ -79,7 +80,7 @@ class Stable:
             wait(futures)
         return workers.results([outcome, *(future.result() for future in futures)])
 
-    def run_one(self, job: Job, replica: int, tensors: list[Tensor], turns: workers.Turns) -> Any:
+    def run_one(self, job: Job, replica: int, tensors: list[Tensor], turns: Turns) -> Any:
         with turns.of(replica):
             tree = self._trees.pop(replica, None) or Tree(self._blueprint)
             tree.dress(tensors, replica == 0)

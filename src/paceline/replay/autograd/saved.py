@@ -8,8 +8,8 @@ from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd.template import Saved
-from paceline.replay.backends.capture import Origin
 from paceline.replay.backends.copies import Port, copy, like
+from paceline.replay.backends.program import Origin
 from paceline.replay.backends.runner import Kept, Loan
 from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Tape

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +16,11 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.backends import copies, pools
 from paceline.replay.backends.copies import Port
+from paceline.replay.backends.program import Handover, HostStep, Origin, Program
 from paceline.replay.garbage import no_collection
 from paceline.replay.tape import Op, Ref, Tape, numbers_first
 
 aten = torch.ops.aten
-_READY = "_paceline_ready"
 
 
 class NotCapturable(Exception):
@@ -30,91 +29,10 @@ class NotCapturable(Exception):
         self.func = op.func
 
 
-@dataclass(frozen=True)
-class _HostStep:
-    op: Op
-    targets: dict[int, Tensor]  # where in the pool its results on the GPU go
-
-    def run(self, env: dict[int, Any]) -> None:
-        if not self.targets and not isinstance(self.op.func, compat.OpOverload):
-            return self.op.run(env)
-        compat.set_grad_enabled(self.op.grad)
-        pools.with_room(lambda: self.op.run(env))
-        for slot, target in self.targets.items():
-            copies.copy(target, env.pop(slot))
-        return None
-
-
-@dataclass(frozen=True)
-class _Handover:
-    """Copies an output out between two graphs, so that other streams can start on it."""
-
-    index: int
-    tensor: Tensor
-
-    def run(self, outputs: list[Any]) -> None:
-        pools.with_room(lambda: outputs.__setitem__(self.index, self.tensor.clone()))
-        event = torch.cuda.current_stream(self.tensor.device).record_event()
-        vars(outputs[self.index])[_READY] = event, compat.version(outputs[self.index])
-
-
-def ready_event(tensor: Tensor) -> torch.cuda.Event | None:
-    """For an output that was handed over early, and that autograd has added nothing to since."""
-    event, version = vars(tensor).pop(_READY, (None, None))
-    return event if version == compat.version(tensor) else None
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """Stands for a program without keeping it. Its resident kept tensors are always the same."""
-
-    passed: frozenset[int]  # but for these, which are the call's inputs
-
-
 class Outputs(NamedTuple):
     results: int  # those after these are kept for a backward pass
     are_leased: bool  # whether the kept ones stay in the pool
     early: Sequence[int]
-
-
-@dataclass
-class Program:
-    """One capture of a tape, for one set of addresses."""
-
-    steps: list[torch.cuda.CUDAGraph | _HostStep | _Handover] = field(default_factory=list)
-    host_inputs: list[tuple[int, int]] = field(default_factory=list)  # slot and position
-    constants: dict[int, Any] = field(default_factory=dict)
-    staged: Port = field(default_factory=lambda: Port({}))
-    written: Port = field(default_factory=lambda: Port({}))
-    cloned: Port = field(default_factory=lambda: Port({}))
-    outputs: list[Any] = field(default_factory=list)  # those that stay where they are
-    host_outputs: list[tuple[int, int]] = field(default_factory=list)  # index and slot
-    passed: list[tuple[int, int]] = field(default_factory=list)  # index and input position
-    resident: list[bool] = field(default_factory=list)  # for each kept tensor
-    lent: set[int] = field(default_factory=set)  # the kept tensors that stay in the pool
-    origin: Origin | None = None
-    seconds: float = 0.0
-
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        self.staged.fill(inputs)
-        env = dict(self.constants)
-        for slot, position in self.host_inputs:
-            env[slot] = inputs[position]
-        outputs = self.outputs.copy()
-        for step in self.steps:
-            if isinstance(step, _HostStep):
-                step.run(env)
-            elif isinstance(step, _Handover):
-                step.run(outputs)
-            else:
-                step.replay()
-        self.written.write_back(inputs)
-        pools.with_room(lambda: self.cloned.clone_into(outputs))
-        for index, slot in self.host_outputs:
-            outputs[index] = env[slot]
-        for index, position in self.passed:
-            outputs[index] = inputs[position]
-        return outputs
 
 
 @no_collection()
@@ -231,7 +149,7 @@ class _Builder:
                 self._add(op)
                 if (index := handovers.get(id(op))) is not None:
                     tensor = compat.unowned(self._env[self._tape.outputs[index]])
-                    self._program.steps.append(_Handover(index, tensor))
+                    self._program.steps.append(Handover(index, tensor))
                 for slot in dead:
                     self._env.pop(slot, None)
             self._program.written = Port({p: compat.unowned(t) for p, t in written.items()})
@@ -298,14 +216,14 @@ class _Builder:
         def bound(ref: Ref) -> Any:
             return compat.unowned(self._env[ref.slot]) if ref.slot in self._env else ref
 
-        step = _HostStep(op.substituted(bound), {})
+        step = HostStep(op.substituted(bound), {})
         for slot in op.outs:
             value = None if slot is None else self._tape.values[slot]
             if slot is not None and value is not None and value.device.type == "cuda":
                 room = copies.allocate(value.shape, value.stride, value.dtype, value.device, 0)
                 self._env[slot], step.targets[slot] = room, compat.unowned(room)
         if op.func is aten.scalar_tensor.default and step.targets:  # saves a launch
-            step = _HostStep(Op(aten.fill_.Scalar, (*step.targets.values(), *op.args)), {})
+            step = HostStep(Op(aten.fill_.Scalar, (*step.targets.values(), *op.args)), {})
         self._program.steps.append(step)
 
     def _give_outputs(self, outputs: Outputs, resident: Sequence[bool], handed: set[int]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.backends import capture, eviction, loop, pools
+from paceline.replay.backends.program import Origin, Program
 from paceline.replay.refusal import Refusal, first_line
 from paceline.replay.tape import Tape
 
@@ -38,7 +39,7 @@ class Kept(NamedTuple):
     values: list[Tensor]
     resident: list[bool] | None = None  # which stay at one address; None if no graph made them
     loan: Loan | None = None
-    origin: capture.Origin | None = None
+    origin: Origin | None = None
 
 
 class Ran(NamedTuple):
@@ -58,7 +59,7 @@ def addresses(inputs: Sequence[Any], resident: Sequence[bool]) -> bytes:
 class Runner:
     """The last `kept` of the tape's outputs are only for a backward pass.
 
-    The `early` outputs are handed over as soon as they are complete: see `capture.ready_event`.
+    The `early` outputs are handed over as soon as they are complete: see `program.ready_event`.
     """
 
     def __init__(
@@ -121,7 +122,7 @@ class Runner:
 
     def _capture(
         self, inputs: Sequence[Any], resident: Sequence[bool], key: Hashable, stream: pools.Stream
-    ) -> tuple[pools.Pool, capture.Program] | None:
+    ) -> tuple[pools.Pool, Program] | None:
         if stream.count(self) >= _MOST_PROGRAMS:
             return None
         if eviction.is_thrashing():
@@ -133,7 +134,7 @@ class Runner:
                 return None
             begun = time.perf_counter()
             outcome = self._attempt(inputs, resident, pool)
-            if isinstance(outcome, capture.Program):
+            if isinstance(outcome, Program):
                 outcome.seconds = time.perf_counter() - begun
                 pool.needed = max(pool.needed, self._kept_bytes)
                 pool.programs.setdefault(self, {})[key] = outcome
@@ -149,7 +150,7 @@ class Runner:
 
     def _attempt(
         self, inputs: Sequence[Any], resident: Sequence[bool], pool: pools.Pool
-    ) -> capture.Program | Refusal | None:
+    ) -> Program | Refusal | None:
         """None asks for another attempt."""
         pools.drop_cache(pool.device)
         before = torch.cuda.memory_reserved(pool.device)
