@@ -6,7 +6,7 @@ After pro_gan_pytorch, an implementation of "Progressive Growing of GANs" by Kar
 import copy
 import math
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -291,8 +291,11 @@ def main():
         type=int,
         help="time the fade-in at this side; without it, each resolution in turn gets an epoch",
     )
+    parser.add_argument("--full-batches", action="store_true", help="the real ones at any size")
     options = parse(parser)
     size = SIZES[options.size]
+    if options.full_batches:
+        size = replace(size, batches=SIZES["full"].batches[: len(size.widths)])
     sides = [4 * 2**depth for depth in range(len(size.widths))]
     if options.resolution not in (None, *sides):
         parser.error(f"--resolution must be one of {sides}")

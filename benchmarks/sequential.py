@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
 class Fan(torch.autograd.Function):
-    """Each tensor once for each replica. Gradients add up in the replicas' order, from zeros."""
+    """Each tensor once for each replica. As in PyTorch on one card, their sum starts at the last."""
 
     @staticmethod
     def forward(ctx, count, *tensors):
@@ -29,7 +29,8 @@ class Fan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, *grads):
-        return None, *(sum(grads[i + ctx.size :: ctx.size], grads[i]) for i in range(ctx.size))
+        each = (grads[i :: ctx.size] for i in range(ctx.size))
+        return None, *(sum(row[:-1], row[-1]) for row in each)
 
 
 def split(data, count, dim=0):

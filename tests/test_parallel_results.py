@@ -408,3 +408,20 @@ def test_without_gradients_the_first_replica_has_the_parameters_themselves(devic
         return seen
 
     compare(scenario, device, mode)
+
+
+@in_each_mode
+def test_gradients_are_added_in_pytorchs_order(device, mode):
+    class Scaling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(1))
+
+        def forward(self, x):
+            return x * self.weight
+
+    def scenario(wrap, device):
+        wrapper, x = wrap(Scaling().to(device)), torch.tensor([1e30, 1, 2, -1e30]).to(device)
+        return [torch.autograd.grad(wrapper(x).sum(), wrapper.module.weight) for _ in range(STEPS)]
+
+    assert {grad.item() for (grad,) in compare(scenario, device, mode)} == {3}

@@ -257,6 +257,7 @@ def test_a_module_around_the_wrapper_is_not_recorded(device):
             self.module = inner
 
         def forward(self, x):
+            x[x > 0].sum()  # a lesser reason
             return self.module(x.sin()).tanh()
 
     compare(lambda wrap, device: train(Outer(wrap(Net().to(device))), device)[0], device)

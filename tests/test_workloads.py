@@ -127,6 +127,10 @@ def test_same_results_under_paceline(load, monkeypatch, workload, device):
 @pytest.mark.parametrize("case", ["resnet1001 --full-depth", *WORKLOADS])
 def test_same_results_on_four_replicas(load, monkeypatch, case, device):
     workload, *options = case.split()
+    if (workload, device) == ("progan", "cuda"):
+        # The order in which PyTorch adds three calls' gradients is an accident of autograd's queue.
+        # With two samples a replica, that bit grows to 0.1; at the real batches, to 2e-11.
+        options.append("--full-batches")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if device == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -76,13 +76,20 @@ class _Broadcast(torch.autograd.Function):
 
 
 def total(grads: Sequence[Tensor]) -> Tensor:
-    """Their sum in order, on the first one's device. It is sparse if they all are."""
+    """Their sum, on the first one's device. It is sparse if they all are."""
     if not all(grad.is_sparse for grad in grads):
         grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
     result = grads[0]
-    for grad in grads[1:]:
+    for grad in addends(grads):
         result = result + grad.to(result.device)
     return result
+
+
+def addends(grads: Sequence[Tensor]) -> list[Tensor]:
+    """All but the first, in an order that gives PyTorch's bits: its sum starts from the last
+    replica on the first one's device. Training can magnify one bit to any size."""
+    last = max(i for i, grad in enumerate(grads) if grad.device == grads[0].device)
+    return [grads[i] for i in sorted(range(1, len(grads)), key=lambda i: i != last)]
 
 
 def involves_cpu(targets: Sequence[Any]) -> bool:

@@ -47,7 +47,7 @@ def _close(identity: int, dead: object = None) -> None:
 
 def announce() -> None:
     """A region that is being recorded around this call cannot be replayed."""
-    recording.interrupt(lambda: Refusal("spreads its work over replicas"))
+    recording.interrupt(lambda: Refusal("spreads its work over replicas"), overrules=True)
 
 
 def forget() -> None:

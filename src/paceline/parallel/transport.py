@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.cuda import nccl
 
-from paceline.parallel import devices
+from paceline.parallel import anywhere, devices
 from paceline.replay.backends.program import ready_event
 
 
@@ -64,5 +64,5 @@ def _add_up(row: Sequence[Tensor]) -> None:
     if _uses_nccl(row):
         nccl.reduce([torch.view_as_real(f) if f.is_complex() else f for f in row], root=0)
     else:
-        for flat in row[1:]:
+        for flat in anywhere.addends(row):
             row[0].add_(flat.to(row[0].device))

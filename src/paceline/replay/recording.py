@@ -64,14 +64,18 @@ class Recording:
         return inputs
 
 
-def interrupt(objection: Callable[[], Refusal | None]) -> None:
-    """Refuse the call that is being recorded, if `objection`, which runs unwatched, has one."""
+def interrupt(objection: Callable[[], Refusal | None], overrules: bool = False) -> None:
+    """Refuse the call that is being recorded, if `objection`, which runs unwatched, has one.
+
+    If it `overrules`, its reason is given in place of any earlier one.
+    """
     if (tracer := _active.get(threading.get_ident())) is not None:
         recorder = tracer.recorder
         was_busy, recorder.busy = recorder.busy, True
         refusal = objection()
         recorder.busy = was_busy
         if refusal is not None:
+            recorder.refusal = None if overrules else recorder.refusal
             tracer.stop(refusal)
 
 
