@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
 class Fan(torch.autograd.Function):
-    """Each tensor once for each replica. As in PyTorch on one card, their sum starts at the last."""
+    """Each tensor once for each replica. As in PyTorch, a sum on one card starts at the last."""
 
     @staticmethod
     def forward(ctx, count, *tensors):
