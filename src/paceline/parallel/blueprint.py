@@ -1,7 +1,6 @@
 """A module tree as its replicas should see it, kept up to date at little cost."""
 
 import operator
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -123,7 +122,7 @@ def _become(dictionary: dict[str, Any], wanted: dict[str, Any]) -> None:
 
 
 def is_keras(cls: type) -> bool:
-    layer = getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)
+    layer = kinds.keras_layer()
     return layer is not None and issubclass(cls, layer)
 
 

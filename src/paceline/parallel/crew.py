@@ -1,7 +1,6 @@
 """All that stays resident for one module's replicas."""
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,10 +14,10 @@ from paceline.parallel.check import Mismatch
 from paceline.parallel.job import Job
 from paceline.parallel.meter import Meter
 from paceline.parallel.region import JobCaller, ReplicaRegion
-from paceline.replay import compat, engine, ledger, recording, skipping
+from paceline.replay import compat, engine, recording, skipping
 from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
-from paceline.replay.refusal import Refusal, blame, internal
+from paceline.replay.refusal import Refusal, internal, warn
 
 _IDLE_CALLS = 1024  # after which a crew makes way for a new one: its hooks may keep its model alive
 _OWN_WAY = ", so it is left to PyTorch's DataParallel"
@@ -58,9 +57,8 @@ def forget() -> None:
 class Crew:
     def __init__(self, module: nn.Module) -> None:
         self._alive = weakref.ref(module, functools.partial(_close, id(module)))
-        name, where = engine.describe("module", module)
-        self._entry = ledger.entry(name, "replicas", False, *(where or (None, None)))
-        self._home = where or blame(sys._getframe())
+        self._entry, self._home = engine.register("replicas", module, nested=False)
+        name = self._entry.name
         self._meter: Meter = figures.meters.setdefault(name, Meter(name))
         self._resident: tuple[Blueprint, written.Stable, ReplicaRegion] | None = None
         self._fault: Refusal | None = None  # of Paceline's own, in a replay
@@ -131,11 +129,9 @@ class Crew:
     def _distrust(self, job: Job, mismatch: Mismatch) -> list[Any]:
         self.given_up, self._resident = Refusal(str(mismatch)), None
         self.explain(self.given_up)
-        print(
-            f"paceline: WARNING: in a trial, {self._entry.name}'s replayed replicas {mismatch}. "
-            "Nothing from that trial was used, and PyTorch's DataParallel runs them from now on.",
-            file=sys.stderr,
-            flush=True,
+        warn(
+            f"in a trial, {self._entry.name}'s replayed replicas {mismatch}. "
+            "Nothing from that trial was used, and PyTorch's DataParallel runs them from now on."
         )
         replicas = pytorch.replicate(job.module, job.ids, job.copying.detached)
         job.roots.update(enumerate(replicas))
@@ -164,11 +160,9 @@ def _require_ordinary(blueprint: Blueprint, first: int) -> None:
 
 def _obstacle(module: nn.Module, wrapper: Any) -> Refusal | None:
     if threading.get_ident() != ENGINE.thread:
-        return Refusal("is called from another thread than the one that enabled Paceline")
-    if compat.backward_pass_id() != -1:
-        return Refusal("is called during a backward pass")
-    if (other := compat.interference()) is not None:
-        return Refusal(f"runs under {other}")
+        return engine.OTHER_THREAD
+    if (intrusion := engine.intrusion()) is not None:
+        return intrusion
     is_named = skipping.names_object(module) or skipping.names_object(wrapper)
     if is_named or skipping.in_skipped_function() or skipping.in_skipped_module():
         return Refusal("is skipped")

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import scatter_gather
 
 from paceline.parallel import crew, devices, handles, pytorch
@@ -16,10 +15,6 @@ from paceline.replay import compat
 from paceline.replay.refusal import OWN_CODE
 
 _STANDARD_FILES = (compat.PARALLEL_MODULES["data_parallel"].__file__, *OWN_CODE)
-
-
-def is_compiling() -> bool:
-    return is_dynamo_compiling() or compat.compiler_callback() is not None
 
 
 def of_wrapper(

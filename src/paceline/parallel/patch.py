@@ -1,6 +1,5 @@
 """Route `nn.DataParallel` and the functions of `torch.nn.parallel` to resident replicas."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,10 @@ from paceline.parallel import anywhere, crew, devices, forward, handles
 from paceline.parallel.devices import are_known
 from paceline.replay import compat
 from paceline.replay import patch as replay_patch
+from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
 
-_undo = contextlib.ExitStack()
+_undo = Patches()
 _patched: set[str] = set()
 
 
@@ -64,11 +64,11 @@ def _allow_any_device() -> None:
 
 def _wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
     """Replace an attribute by `function`, whose first argument is the original."""
-    original, own = getattr(owner, name), vars(owner).get(name)
+    original = getattr(owner, name)
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if forward.is_compiling():
+        if compat.is_compiling():
             return original(*args, **kwargs)
         try:
             return function(original, *args, **kwargs)
@@ -76,13 +76,8 @@ def _wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
             tracebacks.strip(error)
             raise
 
-    def restore() -> None:
-        if getattr(owner, name) is call:
-            delattr(owner, name) if own is None else setattr(owner, name, own)
-
     compat.hide_from_compiler(call)
-    setattr(owner, name, call)
-    _undo.callback(restore)
+    _undo.replace(owner, name, call)
 
 
 def _dropping_original(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from paceline import tracebacks
 from paceline.parallel import devices, forward, patch
+from paceline.replay import compat
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +34,7 @@ class DataParallel(nn.DataParallel[Model]):
         self.src_device_obj = devices.device(first)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if forward.is_compiling():
+        if compat.is_compiling():
             return super().forward(*inputs, **kwargs)
         patch.install_for(self)
         try:

@@ -114,6 +114,10 @@ compiler_callback = _eval_frame.get_eval_frame_callback
 set_compiler_callback = _eval_frame.set_eval_frame
 
 
+def is_compiling() -> bool:
+    return torch.compiler.is_dynamo_compiling() or compiler_callback() is not None
+
+
 def remove_mode(mode: DispatchMode) -> bool:
     depth = _C._len_torch_dispatch_stack()
     is_on = depth > 0 and _C._get_dispatch_stack_at(depth - 1) is mode

@@ -24,6 +24,7 @@ _PATIENCE = {False: 64, True: 16}  # by whether it is nested
 _FIRST_NAP, _LONGEST_NAP = 64, 4096
 _LARGE_TAPE = 2000  # operations
 _IDLE_CALLS = 4096  # after which a region is forgotten, so that a deleted model can be freed
+OTHER_THREAD = Refusal("is called from another thread than the one that enabled Paceline")
 
 
 @dataclass
@@ -76,10 +77,9 @@ class Engine:
         caller = _Caller(self, kind, root, function, args, kwargs)
         if threading.get_ident() != self.thread:
             if compat.backward_pass_id() == -1:
-                name, where = describe(kind, root)
-                entry = ledger.entry(name, kind, False, *(where or (None, None)))
+                entry, _ = register(kind, root, nested=False)
                 entry.calls += 1
-                entry.reason = "is called from another thread than the one that enabled Paceline"
+                entry.reason = OTHER_THREAD.reason
             return function(*args, **kwargs)
         slot = slot or self._open(kind, root)
         if slot is None:
@@ -173,9 +173,7 @@ class Engine:
             alive = weakref.ref(root, functools.partial(self.close, identity))
         except TypeError:
             return None
-        name, where = describe(kind, root)
-        entry = ledger.entry(name, kind, self.nested, *(where or (None, None)))
-        home = where or blame(sys._getframe())
+        entry, home = register(kind, root, self.nested)
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
         return slots[identity]
 
@@ -194,11 +192,7 @@ class Engine:
                 return Refusal("is under torch.compile, which Paceline leaves alone"), False
             if _only_wraps(root):
                 return Refusal("only wraps a module, which is tried in its place"), True
-        if compat.backward_pass_id() != -1:
-            return Refusal("is called during a backward pass"), False
-        if (other := compat.interference()) is not None:
-            return Refusal(f"runs under {other}"), False
-        if (obstacle := recording.obstacle()) is not None:
+        if (obstacle := intrusion() or recording.obstacle()) is not None:
             return obstacle, False
         if kind != "optimizer" and compat.autocast_is_caching():
             if kind == "module" and (slot.weights is None or self._calls % 256 == 0):
@@ -249,7 +243,22 @@ def _only_wraps(root: Any) -> bool:
     return isinstance(root, torch.nn.DataParallel | DistributedDataParallel)
 
 
-def describe(kind: str, root: Any) -> tuple[str, Where | None]:
+def intrusion() -> Refusal | None:
+    """What of torch's is going on around this call, and has to see it as written."""
+    if compat.backward_pass_id() != -1:
+        return Refusal("is called during a backward pass")
+    other = compat.interference()
+    return None if other is None else Refusal(f"runs under {other}")
+
+
+def register(kind: str, root: Any, nested: bool) -> tuple[ledger.Entry, Where | None]:
+    """A region's entry in the ledger, and the line to blame by default."""
+    name, where = _describe(kind, root)
+    entry = ledger.entry(name, kind, nested, *(where or (None, None)))
+    return entry, where or blame(sys._getframe())
+
+
+def _describe(kind: str, root: Any) -> tuple[str, Where | None]:
     if kind == "function":
         name, code = getattr(root, "__qualname__", type(root).__name__), root
     else:

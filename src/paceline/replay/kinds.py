@@ -108,6 +108,11 @@ def is_numpy(obj: Any, name: str) -> bool:
     return cls is not None and issubclass(type(obj), cls)
 
 
+def keras_layer() -> Any:
+    """The class of all Keras layers, or None until the script has imported it."""
+    return getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)
+
+
 def is_float(obj: Any) -> bool:
     return type(obj) is float or (issubclass(type(obj), float) and _is_numpy_number(obj))
 

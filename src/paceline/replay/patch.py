@@ -3,7 +3,6 @@
 Nothing is ever stored on a module or an optimizer, so copies and pickles of them hold no trace.
 """
 
-import contextlib
 import functools
 import os
 import sys
@@ -17,12 +16,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from paceline import tracebacks
-from paceline.replay import casts, compat, one_gpu, skipping
+from paceline.replay import casts, compat, kinds, one_gpu, skipping
 from paceline.replay.backends import eviction, pools
 from paceline.replay.engine import ENGINE
+from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
 
-_undo = contextlib.ExitStack()
+_undo = Patches()
 _patched: set[str] = set()
 _passed_on: tuple[type, ...] = ()  # modules whose regions begin before `Module.__call__`
 
@@ -36,9 +36,9 @@ def install(settings: Settings, takes_all: bool = True) -> None:
     _patched.add("settings")
     if settings.mode != "off" and "torch" not in _patched:
         _patched.add("torch")
-        _replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
-        _replace(torch, "clear_autocast_cache", casts.end_block)
-        _replace(torch.cuda, "empty_cache", eviction.empty_cache_for_script)
+        _undo.replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
+        _undo.replace(torch, "clear_autocast_cache", casts.end_block)
+        _undo.replace(torch.cuda, "empty_cache", eviction.empty_cache_for_script)
         _patch_optimizers()
         _patch_data_parallel()
         _watch_for_graphs()
@@ -47,7 +47,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
 def install_keras() -> None:
     """Patch Keras, once `install` has run and `keras` is imported."""
     global _passed_on
-    layer = getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)
+    layer = kinds.keras_layer()
     if "torch" not in _patched or "keras" in _patched or layer is None:
         return
     if not issubclass(layer, torch.nn.Module):  # another backend
@@ -69,7 +69,7 @@ def install_keras() -> None:
         return through_engine(self, *args, **kwargs)
 
     compat.hide_from_compiler(call)
-    _replace(layer, "__call__", call)
+    _undo.replace(layer, "__call__", call)
     _passed_on = (layer,)
 
 
@@ -111,19 +111,6 @@ def routed(kind: str, function: Callable[..., Any], is_base: bool = False) -> Ca
     return call
 
 
-def _replace(owner: Any, name: str, value: Any) -> None:
-    original = vars(owner)[name]
-    setattr(owner, name, value)
-
-    def restore() -> None:
-        if (
-            vars(owner).get(name) is value
-        ):  # or else someone has wrapped ours, which now does nothing
-            setattr(owner, name, original)
-
-    _undo.callback(restore)
-
-
 def _patch_optimizers() -> None:
     """Torch wraps each class's `step` once, to run hooks. The region is what that wrapper calls."""
     wrap = Optimizer.profile_hook_step
@@ -133,7 +120,7 @@ def _patch_optimizers() -> None:
         _route_step(wrapper)
         return wrapper
 
-    _replace(Optimizer, "profile_hook_step", staticmethod(wrap_and_route))
+    _undo.replace(Optimizer, "profile_hook_step", staticmethod(wrap_and_route))
     for cls in set(_subclasses(Optimizer)):
         if getattr(vars(cls).get("step"), "hooked", False):
             _route_step(vars(cls)["step"])
@@ -160,14 +147,13 @@ def _patch_data_parallel() -> None:
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_eager = not is_dynamo_compiling() and compat.compiler_callback() is None
-        if is_eager and args and one_gpu.is_replayed(self):
+        if not compat.is_compiling() and args and one_gpu.is_replayed(self):
             args, kwargs = one_gpu.scatter(self, args, kwargs)
             return self.module(*args, **kwargs)
         return original(self, *args, **kwargs)
 
     compat.hide_from_compiler(forward)
-    _replace(torch.nn.DataParallel, "forward", forward)
+    _undo.replace(torch.nn.DataParallel, "forward", forward)
 
 
 def _watch_for_graphs() -> None:
@@ -180,7 +166,7 @@ def _watch_for_graphs() -> None:
         pools.script_has_graphs |= not pools.capturing
         original(*args, **kwargs)
 
-    _replace(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
+    _undo.replace(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
 
 
 def _stop_in_child() -> None:

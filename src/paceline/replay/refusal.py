@@ -42,6 +42,11 @@ def internal(error: BaseException) -> Refusal:
     )
 
 
+def warn(text: str) -> None:
+    """For what cannot wait for the summary, and that no warnings filter may hide."""
+    print(f"paceline: WARNING: {text}", file=sys.stderr, flush=True)
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:160]
 

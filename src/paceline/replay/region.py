@@ -1,6 +1,5 @@
 """One module, optimizer or function, and the decision at each of its calls: replay it or not."""
 
-import sys
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Miss
 from paceline.replay.ledger import Entry
 from paceline.replay.recording import Recording
-from paceline.replay.refusal import Refusal, Where
+from paceline.replay.refusal import Refusal, Where, warn
 from paceline.replay.signature import Arguments
 from paceline.replay.timing import Sample, Verdict
 from paceline.replay.tracks import TOO_VARIED, Track, Tracks
@@ -286,10 +285,8 @@ class Region:
             self._retired = Refusal(f"changed in a way that no guard saw: {difference}")
             self._tracks = Tracks(self._is_timed)
             self._explain(self._retired)
-            print(
-                f"paceline: WARNING: {self.entry.name} {self._retired.reason}. Calls replayed "
-                "since the last audit may have been wrong. It runs as written from now on.",
-                file=sys.stderr,
-                flush=True,
+            warn(
+                f"{self.entry.name} {self._retired.reason}. Calls replayed "
+                "since the last audit may have been wrong. It runs as written from now on."
             )
         return result
