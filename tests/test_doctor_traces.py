@@ -12,7 +12,7 @@ from runs import FILE, make_rank, run_of
 from paceline.diagnose.doctor import diagnose
 from paceline.hardware import record as hardware
 from paceline.observe import digest, spool, traces
-from paceline.observe.record import Cost, Facts, Phase, Site
+from paceline.observe.record import Cost, Facts, GpuClock, Phase, Site
 
 STEADY_STEPS, PROFILED_STEPS = 20, 3
 CARD = hardware.Card(0, "NVIDIA H100", uuid="GPU-0", loaded=hardware.Link(16, 5))
@@ -54,6 +54,22 @@ class Machine:
         if not pinned:
             self.wait()
         self._event("cpu_op", "aten::to", began, self.host - began)
+
+    def search(self):
+        """A convolution under `cudnn.benchmark` that its thread has not seen."""
+        began = self.host
+        for _ in range(10):
+            self._submit("cudaLaunchKernel", "kernel", "trial", 200, False)
+            self.call("cudaEventSynchronize", self.gpu - self.host + 5)
+        self._submit("cudaLaunchKernel", "kernel", "chosen", 20, False)
+        self._event("cpu_op", "aten::cudnn_convolution", began, self.host - began + 0.5)
+        self._pass(1)
+
+    def node(self, name, work):
+        began = self.host
+        work(self)
+        self._event("cpu_op", f"autograd::engine::evaluate_function: {name}", began - 0.1, 0.0)
+        self.events[-1]["dur"] = self.host - began
 
     def wait(self):
         self.call("cudaStreamSynchronize", max(0.0, self.gpu - self.host) + 5)
@@ -220,7 +236,7 @@ def test_a_busy_gpu_has_nothing_to_fix(tmp_path):
 def test_a_read_that_only_waits_for_useful_work_is_not_blamed(tmp_path):
     step = training(after=lambda machine: machine.at("script", 46).read())
     found = verdict(tmp_path, step)
-    assert found.phases[0].ranks[0].breakdown["script"] > 0.8 * found.phases[0].step_ms
+    assert found.phases[0].ranks[0].breakdown["gpu"] > 0.8 * found.phases[0].step_ms
     assert found.findings == []
 
 
@@ -264,3 +280,42 @@ def test_new_shapes_that_are_slow_under_cudnns_benchmark(tmp_path, tunes):
     shapes = {"fresh_steps": 10, "fresh_ms": 500.0, "known_steps": 10, "known_ms": 100.0}
     found = verdict(tmp_path, training(), phase=shapes, cudnn_benchmark=tunes).findings
     assert [(each.id, each.ms_per_step) for each in found] == [("retuning", 20.0)] * tunes
+
+
+def test_cudnns_trials_are_neither_the_scripts_reads_nor_its_kernels(tmp_path):
+    step = training(16, 3, before=copying_the_model, inside=Machine.search)
+    found = verdict(tmp_path, step, replicas=4, cudnn_benchmark=True)
+    (finding,) = found.findings
+    assert finding.id == "dataparallel-overhead" and "tunes anew" in finding.evidence
+    assert found.phases[0].ranks[0].gpu_ms == pytest.approx(1.2 + 304 * 0.016 + 0.4, rel=0.01)
+    fixed = training(16, 3, inside=lambda machine: machine.launch(1, 20, 3))
+    saved = sum(steady(step).values()) - sum(steady(fixed).values())
+    assert finding.ms_per_step == pytest.approx(saved, rel=0.1)
+
+
+def test_synchronized_norms_are_charged_their_backward_too(tmp_path):
+    def reducing(machine):
+        for _ in range(20):
+            machine.at("backward", 44).node("SyncBatchNormBackward", lambda m: m.launch(4, 3, 200))
+
+    step = training(4, inside=gathering_statistics, after=reducing)
+    fixed = training(4, inside=lambda machine: machine.launch(4, 3))
+    first = verdict(tmp_path, step).findings[0]
+    assert first.id == "sync-batchnorm"
+    saved = sum(steady(step).values()) - sum(steady(fixed).values())
+    assert first.ms_per_step == pytest.approx(saved, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("clock", "left_ms"),
+    [
+        (GpuClock(90.7, 60.0), 60.0),  # the host ran ahead
+        (GpuClock(90.7, 0.0), 0.0),  # the GPU idled in a pause
+        (GpuClock(30.8, 25.0), 0.0),  # the host ran ahead, and waited later
+    ],
+)
+def test_work_left_in_the_queue_is_part_of_the_step(tmp_path, clock, left_ms):
+    (phase,) = verdict(tmp_path, training(), phase={"gpu_clock": clock}).phases
+    assert phase.step_ms == pytest.approx(30.7 + left_ms, abs=0.1)
+    assert phase.ranks[0].breakdown.get("gpu", 0.0) == pytest.approx(left_ms, abs=0.1)
+    assert phase.samples_per_s == pytest.approx(256_000 / phase.step_ms)

@@ -27,7 +27,7 @@ width, depth, size = {
     "dataparallel-overhead": (256, 100, 256),
     "small-batch": (256, 40, 256 if options.fixed else 8),
     "debug-mode": (512, 100, 2048),
-    "host-sync": (512, 100, 2048),
+    "host-sync": (512, 100, 4096),
     "host-to-device": (2048, 96, 4096),
 }.get(options.cause, (2048, 8, 4096))
 model = (convolutions() if options.cause == "retuning" else job.mlp(width, depth)).cuda()
@@ -39,8 +39,9 @@ if planted == "dataparallel-overhead":
 if options.fixed and options.cause in ("launch-bound", "dataparallel-overhead"):
     model = torch.cuda.make_graphed_callables(model, (x,))
 if planted == "host-sync":
+    seen = []
     for layer in list(model)[1::2]:
-        layer.register_forward_hook(lambda _, __, out: out[0, 0].item() and None)  # host-sync
+        layer.register_forward_hook(lambda _, __, out: seen.append(out[0, 0].item()))  # host-sync
 frames = torch.randn(8, size, width) if options.cause == "host-to-device" else None
 if frames is not None and options.fixed:
     frames = frames.pin_memory()

@@ -9,6 +9,7 @@ from paceline.hardware.record import Link
 from paceline.observe.record import COMPUTE, Site, Stretch
 
 _HOST_LEFT_BY_GRAPHS = 0.1  # assumed: guards, copies and the launch itself
+_HOST_LEFT_BY_PLAIN_NORM = 0.1  # assumed: one operation for some thirty
 _USUAL_LINK = Link(16, 3)  # assumed where the card's is unknown
 _SMALL_BATCH, _SMALL_SHARE_OF_A_BATCH = 8, 32  # a GPU's samples, alone and as one of several
 
@@ -58,7 +59,7 @@ def dataparallel_overhead(view: View) -> Finding | None:
         f"DataParallel drives {facts.replicas} replicas from one Python",
         saved,
         f"{copies} replicas share the GIL: forward and backward take the host "
-        f"{ms(total(view.of('forward', 'backward')))}{busy}.",
+        f"{ms(total(view.of('forward', 'backward')))}{busy}.{_searches(view)}",
         _replay_remedy(view, "keeps replicas resident and replays them")
         + " Otherwise use one GPU, or DDP with a process for each.",
     ).at(costliest(view.of("replicate")) or facts.replicated_at)
@@ -138,7 +139,7 @@ def host_to_device(view: View) -> Finding | None:
         view.pace.saving(fixed),
         f"{whole.upload_bytes / steps / 1e6:,.1f} MB a step take {ms(whole.upload_ms / steps)}; "
         f"{whole.pageable_bytes / whole.upload_bytes:.0%} comes from pageable memory, and "
-        f"{whole.upload_syncs / steps:.0f} copies a step block the host.",
+        f"the host waits for {whole.upload_syncs / steps:.0f} of a step's copies.",
         f"{remedy[0].upper()}{remedy[1:]}. Sending uint8 and converting on the GPU helps too.",
     ).at(max(uploads, key=lambda each: each.upload_ms).site)
 
@@ -151,9 +152,11 @@ def sync_batchnorm(view: View) -> Finding | None:
     if view.pace is not None:
 
         def local(stretch: Stretch) -> Stretch:
-            if stretch.activity != "syncbn":
+            own_ms = stretch.host_ms if stretch.activity == "syncbn" else stretch.norm_ms
+            if not own_ms:
                 return stretch
-            return dataclasses.replace(stretch, host_ms=0.15 * stretch.host_ms, syncs=0)
+            host_ms = max(0.0, stretch.host_ms - (1 - _HOST_LEFT_BY_PLAIN_NORM) * own_ms)
+            return dataclasses.replace(stretch, host_ms=host_ms, syncs=0, upload_syncs=0)
 
         saved = view.pace.saving(local)
     return Finding(
@@ -165,6 +168,14 @@ def sync_batchnorm(view: View) -> Finding | None:
         f"With {view.phase.batch} samples a GPU, try plain or frozen batch norm, GroupNorm, or "
         "smaller process groups. Results may change.",
     ).at(costliest(spends))
+
+
+def _searches(view: View) -> str:
+    pace = view.pace
+    spent = sum(each.search_ms for each in pace.stretches) / pace.steps if pace else 0.0
+    if spent < 0.05 * view.step_ms:
+        return ""
+    return f" Its threads are new at each call, so `cudnn.benchmark` tunes anew, for {ms(spent)}."
 
 
 def _pinned_gb_s(view: View) -> float:
@@ -182,7 +193,8 @@ def _graphed(stretch: Stretch) -> Stretch:
     if stretch.activity == "replicate":
         return Stretch("replicate", stretch.site)
     if stretch.activity in COMPUTE or stretch.differentiable:
-        return dataclasses.replace(stretch, host_ms=_HOST_LEFT_BY_GRAPHS * stretch.host_ms)
+        launching_ms = max(0.0, stretch.host_ms - stretch.search_ms)
+        return dataclasses.replace(stretch, host_ms=_HOST_LEFT_BY_GRAPHS * launching_ms)
     return stretch
 
 

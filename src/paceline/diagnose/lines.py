@@ -111,7 +111,7 @@ def parameter_loop(view: View) -> Finding | None:
                 syncs=min(1, stretch.syncs),
             )
 
-        saved = view.pace.saving(fused)
+        saved = min(view.pace.saving(fused), max(total(spends), whole.gpu_ms / window.steps))
     if checks:
         how = "`clip_grad_norm_` or `torch.nn.utils.get_total_norm`, and read one value a step"
     elif averages:

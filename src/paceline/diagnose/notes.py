@@ -74,9 +74,10 @@ def _unseen(run: Run, groups: list[Group]) -> Iterator[str]:
     if view.phase.steady_steps < _FEW_STEPS:
         yield f"only {view.phase.steady_steps} steady steps were timed, so the figures are rough"
     if view.on_gpu and view.pace is None:
+        where = f" in {groups[0].name}" * (len(groups) > 1)
         yield (
-            "no kernels were profiled, so causes on the GPU were not looked for, and savings are "
-            "upper bounds"
+            f"no kernels were profiled{where}, so causes on the GPU were not looked for, and "
+            "savings are upper bounds"
         )
 
 

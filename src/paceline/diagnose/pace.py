@@ -68,8 +68,13 @@ def fitted(pace: Pace, step_ms: float, is_measured: Callable[[Stretch], bool]) -
         def change(stretch: Stretch) -> Stretch:
             if is_measured(stretch):
                 return stretch
-            host_ms, allocation_ms = factor * stretch.host_ms, factor * stretch.allocation_ms
-            return dataclasses.replace(stretch, host_ms=host_ms, allocation_ms=allocation_ms)
+            return dataclasses.replace(
+                stretch,
+                host_ms=factor * stretch.host_ms,
+                allocation_ms=factor * stretch.allocation_ms,
+                norm_ms=factor * stretch.norm_ms,
+                search_ms=factor * stretch.search_ms,
+            )
 
         return pace.changed(change)
 

@@ -29,6 +29,9 @@ def _of_rank(view: View) -> RankSummary:
     breakdown: dict[Activity, float] = {}
     for spend in view.spends:
         breakdown[spend.activity] = breakdown.get(spend.activity, 0.0) + spend.ms
+    if waiting := view.script_waits_ms:
+        breakdown["script"] -= waiting
+        breakdown["gpu"] = breakdown.get("gpu", 0.0) + waiting
     ordered = dict(sorted(breakdown.items(), key=lambda item: -item[1]))
     return RankSummary(view.rank.rank, view.step_ms, view.phase.batch, ordered, view.gpu_ms)
 
@@ -39,7 +42,7 @@ def wall(rank: Rank, groups: list[Group]) -> Wall:
     for group in groups:
         for view in (each for each in group.views if each.rank is rank):
             steps = view.phase.steady_steps
-            parts[group.name] = view.step_ms * steps
+            parts[group.name] = (view.step_ms - total(view.of("gpu"))) * steps  # the host's
             pauses += max(0.0, view.phase.steady_ms - parts[group.name])
             unplaced += total(view.of("unplaced")) * steps
     parts["pauses"] = pauses

@@ -21,6 +21,7 @@ _HOST_ONLY: tuple[Activity, ...] = (
     "script",
 )
 _REGULAR = 0.5  # of steps
+_CLOCKS_AGREE = 0.03  # of the step
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,12 @@ class View:
             )
             for c in self.phase.costs
         ]
+        if (clock := self.phase.gpu_clock) is not None:
+            # The first also holds pauses that the host's costs leave out; the second, work that
+            # the host did wait for later.
+            left_ms = min(clock.step_ms - total(spends), clock.behind_ms)
+            if left_ms > _CLOCKS_AGREE * clock.step_ms:
+                spends.append(Spend("gpu", None, "", left_ms, 1.0, 0.0))
         return sorted((each for each in spends if each.ms > 0), key=lambda each: -each.ms)
 
     @functools.cached_property
@@ -147,6 +154,20 @@ class View:
         profiled = Pace(stretches, window.steps, blocking)
         step_ms = self.step_ms - total(rare)
         return pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in measured)
+
+    @property
+    def script_waits_ms(self) -> float:
+        """The part of the script's own lines in which they only wait for the GPU."""
+        if self.pace is None:
+            return 0.0
+        left = {site: 0.0 for site, line in self.lines.items() if line.waits}
+        for spend in self.of("script"):
+            if spend.site in left:
+                left[spend.site] += spend.ms
+        for stretch in self.pace.stretches:
+            if stretch.activity == "script" and stretch.site in left:
+                left[stretch.site] -= stretch.host_ms / self.pace.steps
+        return sum(max(0.0, each) for each in left.values())
 
     @property
     def gpu_ms(self) -> float | None:

@@ -4,7 +4,7 @@ import bisect
 import copy
 from collections.abc import Iterable
 
-from paceline.observe import kernels, sites
+from paceline.observe import kernels, sites, traces
 from paceline.observe.record import Activity, Cost, Phase, Site, Stretch, Window
 from paceline.observe.spool import Marks
 from paceline.observe.traces import Event, Interval, Trace
@@ -44,6 +44,10 @@ def digest(trace: Trace, marks: Marks) -> tuple[Window, list[Interval]]:
         piece_of(operation).nan_check_ms += operation.dur / 1000
     for operation in trace.bucket_copies:
         piece_of(operation).bucket_ms += operation.dur / 1000
+    for operation in trace.norm_nodes:
+        piece_of(operation).norm_ms += operation.dur / 1000
+    for start, end in traces.union((each.start, each.end) for each in trace.searches):
+        piece_of(Event(ts=start, dur=end - start)).search_ms += (end - start) / 1000
     busy = kernels.charge(trace, piece_of, dict(zip(map(id, pieces), starts, strict=True)))
     python = _python_in_forward(pieces)
     window = Window(len(marks.ends), _condense(pieces), python)

@@ -1,6 +1,11 @@
-"""Spare a forked child what the profiler left in its parent."""
+"""Spare a forked child what observing left in its parent."""
 
 import ctypes
+
+
+def never_free(*inherited: object) -> None:
+    """Destroying a CUDA event in a child, which may not use CUDA, would abort it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def skip_inherited_exit_handlers() -> None:

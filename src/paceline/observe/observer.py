@@ -15,6 +15,7 @@ import torch
 from paceline import tracebacks
 from paceline.hardware import cores
 from paceline.observe import ending, facts, sites, spool, usage
+from paceline.observe.backlog import Laps
 from paceline.observe.phases import Phases
 from paceline.observe.profiling import Profiling
 from paceline.observe.record import Cores, Loader, Rank
@@ -27,6 +28,7 @@ from paceline.observe.waits import Waits
 _SNAPSHOT_PERIOD_S, _SNAPSHOT_SHARE = 1.0, 0.001
 # Ranks must stop at the same step, whatever each takes for its warm-up.
 _UNSTEADY_STEPS_OF_A_RANK = 8
+_NOTICEABLE_MS = 0.5  # of Paceline's own time between steps, which the GPU's clock must skip too
 
 
 class Observer:
@@ -44,7 +46,7 @@ class Observer:
         self.lingers_at: int | None = None  # the depth of a forward span that was left open
         self.is_stopping = False
         self.timeline, self.finder, self.phases = Timeline(), Finder(), Phases()
-        self.graphs, self.waits = Graphs(), Waits()
+        self.graphs, self.waits, self.laps = Graphs(), Waits(), Laps()
         self.profiling = Profiling(self.timeline, self.folder, self.setup)
         self.sampler = Sampler(self.timeline, self.thread)
         self.loaders: dict[Hashable, Loader] = {}
@@ -104,7 +106,9 @@ class Observer:
 
     def end_step(self, carried: dict[Key, float] | None = None, ago: float = 0.0) -> None:
         self.timeline.is_between_steps = True
-        step = self._close(self.timeline.cut(carried, ago))
+        step = self.timeline.cut(carried, ago)
+        self.laps.end(step)
+        self._close(step)
         self.calls_in_a_row = 0
         tally = self.phases.latest
         disturbs = self.profiling.after_step(step, None if self.phases.is_between else tally)
@@ -119,7 +123,10 @@ class Observer:
         if is_early or disturbs != step.profiled or perf_counter() > self._next_snapshot:
             self._save_between_steps(is_steady=not (step.profiled or self._was_disturbed))
             self._was_disturbed = self._steps < 2
-        self.phases.tallies[-1].own_ms += 1000 * self.timeline.skip()
+        own_ms = 1000 * self.timeline.skip()
+        self.phases.tallies[-1].own_ms += own_ms
+        if own_ms > _NOTICEABLE_MS:
+            self.laps.begin()
         self.timeline.is_between_steps = False
 
     def finish(self) -> None:
@@ -127,7 +134,7 @@ class Observer:
             self.guard(self._finish)
         self._switch_off()
 
-    def _close(self, step: Step) -> Step:
+    def _close(self, step: Step) -> None:
         self.finder.note_end(step)
         self.graphs.end_step()
         self.waits.collect()
@@ -142,7 +149,6 @@ class Observer:
         self.phases.add(step, may_wait=is_routine)
         self._steps += 1
         self._training_steps += step.kind == "training"
-        return step
 
     def _set_saves_aside(self, step: Step) -> None:
         """A checkpoint after validation is a cost of training, so its next step takes it."""
@@ -174,6 +180,7 @@ class Observer:
         self.phases.catch_up()
         self.phases.flush()
         self.waits.collect()
+        self.laps.collect()
         if is_own_thread:
             self.meter.read(count=not (last.profiled or self._was_disturbed))
         self.rank.after_ms += 1000 * (self.timeline.skip() + sum(self._saves.values()))

@@ -22,6 +22,7 @@ Activity = Literal[
     "gc",  # collections that Python started
     "cleanup",  # those that the script asked for, and emptying the CUDA cache
     "anomaly",  # anomaly mode saving stacks
+    "gpu",  # waiting for it on the script's lines, or leaving it work; only diagnosis names this
     "script",  # everything between those, placed on a line by stack samples
     "unplaced",  # the same, where no sample fell
 ]
@@ -68,6 +69,10 @@ class Stretch:
     differentiable: bool = False
     nan_check_ms: float = 0.0  # the part of `op_ms` that anomaly mode added
     bucket_ms: float = 0.0  # and that DDP did, in copying gradients to its buckets
+    norm_ms: float = 0.0  # and that is SyncBatchNorm's backward
+    search_ms: float = (
+        0.0  # the part of `host_ms` in which cuDNN tries kernels, which count nowhere
+    )
     gpu_ms: float = 0.0  # kernels and copies, on the busiest device; no collectives
     kernels: int = 0
     syncs: int = 0  # waits for all earlier work, other than by a copy to the GPU
@@ -115,6 +120,14 @@ class Window:
 
 
 @dataclass
+class GpuClock:
+    """A steady step as the GPU saw it, on average."""
+
+    step_ms: float  # without a pause that came only once
+    behind_ms: float  # by which it fell further behind the host, counting no catching up
+
+
+@dataclass
 class Phase:
     """Steps of one kind and one input shape, wherever they fall in the run."""
 
@@ -143,6 +156,7 @@ class Phase:
     extra_passes: int = 0  # those of them that no optimizer step followed
     extra_site: Site | None = None
     window: Window | None = None
+    gpu_clock: GpuClock | None = None
 
     @property
     def steps(self) -> int:

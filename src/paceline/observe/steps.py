@@ -29,6 +29,14 @@ class Wait:
 
 
 @dataclass(slots=True)
+class Lap:
+    """From one step's end to the next, by both clocks. The GPU's reading comes some steps later."""
+
+    host_ms: float
+    gpu_ms: float | None = None
+
+
+@dataclass(slots=True)
 class Step:
     spent: dict[Key, float] = field(default_factory=dict)  # seconds
     calls: dict[Key, int] = field(default_factory=dict)
@@ -38,6 +46,7 @@ class Step:
     glimpses: list[tuple[Key, Key]] = field(default_factory=list)  # a gap, and the line seen in it
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the first model calls
     wait: Wait | None = None
+    lap: Lap | None = None
     samples: int = 0
     batches: int = 0
     forwards: int = 0

@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 
 from paceline.observe import sites
+from paceline.observe.backlog import LapSums
 from paceline.observe.record import COMPUTE, Cost, Kind, Phase
 from paceline.observe.steps import Key, Step, Wait
 
@@ -118,6 +119,7 @@ class Tally:
         self._batches: Counter[int] = Counter()
         self._waits: dict[int, Wait] = {}
         self._waits_below = 2**32
+        self._laps = LapSums()
 
     @property
     def is_uniform(self) -> bool:
@@ -162,6 +164,7 @@ class Tally:
         tally = self.settled()
         phase = dataclasses.replace(tally._phase, costs=tally.costs.listed())
         phase.profiled_ms += self.own_ms
+        phase.gpu_clock = tally._laps.clock()
         phase.waits = {at: wait.ms for at, wait in tally._waits.items() if not wait.outstanding}
         phase.batch = max(tally._batches, key=tally._batches.__getitem__, default=0)
         if self.is_uniform:
@@ -191,6 +194,8 @@ class Tally:
             return
         if step.wait is not None:
             self._keep_wait(phase.steps, step.wait)
+        if step.lap is not None:
+            self._laps.add(step.lap)
         self.costs.add(step)
         phase.steady_steps += 1
         phase.steady_ms += _ms(step)

@@ -1,5 +1,6 @@
 """Read the profiler's trace into the few kinds of event that matter. Times are microseconds."""
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _NAN_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::item")
 _BUCKET_COPY = "torch::distributed::reducer::mul_out"
 _NODE = "autograd::engine::evaluate_function"
+_NORM_NODE = f"{_NODE}: SyncBatchNormBackward"
+_CONVOLUTIONS = ("aten::cudnn_convolution", "aten::convolution_backward")
 
 
 class _Arguments(msgspec.Struct, gc=False):
@@ -49,7 +52,9 @@ class Trace:
     differentiable: list[Event] = field(default_factory=list)  # that made a node, or ran one
     nan_checks: list[Event] = field(default_factory=list)
     bucket_copies: list[Event] = field(default_factory=list)
-    calls: list[Event] = field(default_factory=list)  # to CUDA, in order
+    norm_nodes: list[Event] = field(default_factory=list)
+    searches: list[Event] = field(default_factory=list)  # convolutions, until cuDNN has chosen
+    calls: list[Event] = field(default_factory=list)  # to CUDA, in order; not those of searches
     work: dict[int | None, list[Event]] = field(default_factory=dict)  # on GPUs, by its call
 
 
@@ -88,7 +93,29 @@ def read(path: str) -> Trace:
     makers.pop(-1, None)
     made = [makers[node.args.sequence] for node in nodes if node.args.sequence in makers]
     trace.differentiable = nodes + made
+    trace.norm_nodes = [node for node in nodes if node.name == _NORM_NODE]
+    _set_searches_apart(trace, threads)
     return trace
+
+
+def _set_searches_apart(trace: Trace, operations: dict[int | str, list[Event]]) -> None:
+    """In benchmark mode cuDNN times its kernels with events: waits that are not the script's."""
+    calls: dict[int | str, list[Event]] = {}
+    for call in trace.calls:
+        calls.setdefault(call.tid, []).append(call)
+    trials: set[int] = set()
+    for thread, own in calls.items():
+        starts = [call.start for call in own]
+        for each in operations.get(thread, ()):
+            if not each.name.startswith(_CONVOLUTIONS):
+                continue
+            inside = own[bisect.bisect_left(starts, each.start) : bisect.bisect(starts, each.end)]
+            if not any(call.name == "cudaEventSynchronize" for call in inside):
+                continue
+            end = max(call.end for call in inside if call.name.endswith(("Synchronize", "Free")))
+            trace.searches.append(Event(ts=each.start, dur=end - each.start))
+            trials.update(id(call) for call in inside if call.start < end)
+    trace.calls = [call for call in trace.calls if id(call) not in trials]
 
 
 def union(intervals: Iterable[Interval], gap: float = 0.0) -> list[Interval]:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from paceline.observe import sites, spool
+from paceline.observe import cupti, sites, spool
 from paceline.observe.spool import Marks
 from paceline.observe.steps import Key
 from paceline.replay import compat
@@ -37,7 +37,7 @@ class OpenWindow:
 
     def start(self, current: Key) -> None:
         OpenWindow.ever_opened = True
-        with _quietly():
+        with _quietly(), cupti.allowed_to_detach() if self.on_gpu else contextlib.nullcontext():
             profiler = torch.autograd.profiler.profile(
                 use_kineto=True, use_device="cuda" if self.on_gpu else None
             )
@@ -78,7 +78,8 @@ class OpenWindow:
             return
         self._tell_time()
         with _quietly():
-            profiler.__exit__(None, None, None)
+            with cupti.detaching() if self.on_gpu else contextlib.nullcontext():
+                profiler.__exit__(None, None, None)
             if stem is not None and self.marks.ends:
                 profiler.export_chrome_trace(stem + spool.TRACE)
                 if os.path.exists(stem + spool.TRACE):

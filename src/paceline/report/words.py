@@ -21,6 +21,7 @@ ACTIVITIES: dict[Activity, str] = {
     "gc": "garbage collection",
     "cleanup": "forced clean-up",
     "anomaly": "anomaly mode",
+    "gpu": "waiting for the GPU",
     "script": "the script's other lines",
     "unplaced": "not placed",
 }

@@ -52,6 +52,7 @@ def _restart_in_child() -> None:
     if OpenWindow.ever_opened:
         forking.skip_inherited_exit_handlers()
     for installation in _installations:
+        forking.never_free(installation.observer.waits, installation.observer.laps)
         installation.observer.profiling.abandon()
         installation.observer.timeline.restore_interval()
         installation.observer.restart(perf_counter())
