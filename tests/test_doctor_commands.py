@@ -203,3 +203,28 @@ def test_a_mistake_gets_one_line_before_the_script_starts(tmp_path, arguments, c
     outcome = launching.python(tmp_path, "-m", "paceline", "doctor", *arguments)
     assert (outcome.status, outcome.stdout, outcome.stderr.count("\n")) == (2, "", 1)
     assert cause in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nn.parallel.data_parallel(model, x, [0, 1])",
+        "torch.cat(nn.parallel.parallel_apply(nn.parallel.replicate(model, [0, 1]), x.chunk(2)))",
+    ],
+)
+def test_replicas_that_the_script_drives_itself_are_its_forward(tmp_path, call):
+    loop = f"""
+    import time, torch
+    from torch import nn
+    model = nn.Linear(16, 1)
+    model.register_forward_hook(lambda *_: time.sleep(0.02))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for x in torch.utils.data.DataLoader(torch.randn(160, 16), 8):
+        {call}.sum().backward()
+        optimizer.step()
+    """
+    write(tmp_path, "train.py", loop)
+    visit = doctor(tmp_path, "-m", "paceline", "run", "--replicas", "2", "train.py")
+    assert visit.status == 0, visit.stderr
+    assert visit.ranks[0]["facts"]["replicas"] == 2
+    assert visit.saved["phases"][0]["ranks"][0]["breakdown"]["forward"] >= 15

@@ -55,14 +55,18 @@ class Machine:
             self.wait()
         self._event("cpu_op", "aten::to", began, self.host - began)
 
-    def search(self):
+    def search(self, on_own_thread=False):
         """A convolution under `cudnn.benchmark` that its thread has not seen."""
-        began = self.host
+        began, first = self.host, len(self.events)
         for _ in range(10):
             self._submit("cudaLaunchKernel", "kernel", "trial", 200, False)
             self.call("cudaEventSynchronize", self.gpu - self.host + 5)
         self._submit("cudaLaunchKernel", "kernel", "chosen", 20, False)
-        self._event("cpu_op", "aten::cudnn_convolution", began, self.host - began + 0.5)
+        if on_own_thread:  # of which the profiler sees only the calls to CUDA
+            for event in self.events[first:]:
+                event["tid"] = 7
+        else:
+            self._event("cpu_op", "aten::cudnn_convolution", began, self.host - began + 0.5)
         self._pass(1)
 
     def node(self, name, work):
@@ -283,14 +287,16 @@ def test_new_shapes_that_are_slow_under_cudnns_benchmark(tmp_path, tunes):
 
 
 def test_cudnns_trials_are_neither_the_scripts_reads_nor_its_kernels(tmp_path):
-    step = training(16, 3, before=copying_the_model, inside=Machine.search)
+    found = verdict(tmp_path, training(16, 3, inside=Machine.search), cudnn_benchmark=True)
+    assert "host-sync" not in [each.id for each in found.findings + found.ruled_out]
+    assert found.phases[0].ranks[0].gpu_ms == pytest.approx(304 * 0.016 + 20 * 0.02, rel=0.01)
+
+
+def test_replicas_that_tune_at_every_call(tmp_path):
+    step = training(16, 120, before=copying_the_model, inside=lambda each: each.search(True))
     found = verdict(tmp_path, step, replicas=4, cudnn_benchmark=True)
-    (finding,) = found.findings
-    assert finding.id == "dataparallel-overhead" and "tunes anew" in finding.evidence
-    assert found.phases[0].ranks[0].gpu_ms == pytest.approx(1.2 + 304 * 0.016 + 0.4, rel=0.01)
-    fixed = training(16, 3, inside=lambda machine: machine.launch(1, 20, 3))
-    saved = sum(steady(step).values()) - sum(steady(fixed).values())
-    assert finding.ms_per_step == pytest.approx(saved, rel=0.1)
+    assert [each.id for each in found.findings + found.ruled_out] == ["dataparallel-overhead"]
+    assert "tunes any convolution anew" in found.findings[0].evidence
 
 
 def test_synchronized_norms_are_charged_their_backward_too(tmp_path):

@@ -4,6 +4,7 @@ import os
 import sys
 
 import job
+import paceline
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -27,7 +28,7 @@ width, depth, size = {
     "dataparallel-overhead": (256, 100, 256),
     "small-batch": (256, 40, 256 if options.fixed else 8),
     "debug-mode": (512, 100, 2048),
-    "host-sync": (512, 100, 4096),
+    "host-sync": (768, 100, 4096),
     "host-to-device": (2048, 96, 4096),
 }.get(options.cause, (2048, 8, 4096))
 model = (convolutions() if options.cause == "retuning" else job.mlp(width, depth)).cuda()
@@ -36,11 +37,11 @@ optimizer = job.sgd(model)
 torch.backends.cudnn.benchmark = planted == "retuning"
 if planted == "dataparallel-overhead":
     model = nn.DataParallel(model, [0, 0, 0, 0])
-if options.fixed and options.cause in ("launch-bound", "dataparallel-overhead"):
-    model = torch.cuda.make_graphed_callables(model, (x,))
-if planted == "host-sync":
-    seen = []
-    for layer in list(model)[1::2]:
+seen = []
+for layer in list(model)[1::2] if options.cause == "host-sync" else ():
+    if options.fixed:
+        layer.register_forward_hook(lambda _, __, out: seen.append(out[0, 0].detach()))
+    else:
         layer.register_forward_hook(lambda _, __, out: seen.append(out[0, 0].item()))  # host-sync
 frames = torch.randn(8, size, width) if options.cause == "host-to-device" else None
 if frames is not None and options.fixed:
@@ -48,17 +49,26 @@ if frames is not None and options.fixed:
 many = nn.ParameterList(torch.zeros(64) for _ in range(2000)).cuda().requires_grad_(False)
 weights, averages = list(many), [weight.clone() for weight in many]
 
-clock = job.Clock()
+
+def train(x, y):
+    out = model(x)  # launch-bound small-batch dataparallel-overhead retuning
+    loss = F.cross_entropy(out, y)
+    optimizer.zero_grad()
+    loss.backward()  # debug-mode
+    optimizer.step()
+
+
+is_replayed = options.fixed and options.cause in ("launch-bound", "dataparallel-overhead")
+if is_replayed:
+    train = paceline.replay(train)
+clock = job.Clock(untimed=24 if is_replayed else 10)
 for step in range(options.steps):
     if frames is not None:
         x = frames.to("cuda", non_blocking=options.fixed)[step % 8]  # host-to-device
     if options.cause == "retuning":  # every other shape is new
         x, y = torch.randn(64, 64, 96, 96 + step * (step % 2), device="cuda"), y[:64]
-    out = model(x)  # launch-bound small-batch dataparallel-overhead retuning debug-mode
-    loss = F.cross_entropy(out, y)
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+    train(x, y)
+    seen.clear()
     if planted == "forced-cleanup":
         torch.cuda.empty_cache()  # forced-cleanup
     if planted == "parameter-loop":

@@ -41,19 +41,19 @@ def spin(seconds):
 
 
 class Clock:
-    """Times all steps but the first ten."""
+    """Times all steps but the first few."""
 
-    def __init__(self):
-        self.steps, self.began = 0, None
+    def __init__(self, untimed=10):
+        self.steps, self.untimed, self.began = 0, untimed, None
 
     def tick(self):
         self.steps += 1
-        if self.steps == 10:
+        if self.steps == self.untimed:
             self.began = self._now()
 
     def report(self, steps=None):
         """`steps` stands for those taken, if a fix changes how many there are."""
-        seconds = (self._now() - self.began) / (self.steps - 10) * self.steps
+        seconds = (self._now() - self.began) / (self.steps - self.untimed) * self.steps
         print(f"{1000 * seconds / (steps or self.steps):.4f} ms a step\n", end="", flush=True)
 
     def _now(self):

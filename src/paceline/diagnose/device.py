@@ -10,6 +10,7 @@ from paceline.observe.record import COMPUTE, Site, Stretch
 
 _HOST_LEFT_BY_GRAPHS = 0.1  # assumed: guards, copies and the launch itself
 _HOST_LEFT_BY_PLAIN_NORM = 0.1  # assumed: one operation for some thirty
+_READ_MS = 0.01  # that `.item()` takes the host besides its wait
 _USUAL_LINK = Link(16, 3)  # assumed where the card's is unknown
 _SMALL_BATCH, _SMALL_SHARE_OF_A_BATCH = 8, 32  # a GPU's samples, alone and as one of several
 
@@ -54,12 +55,14 @@ def dataparallel_overhead(view: View) -> Finding | None:
     saved = copying if view.pace is None else view.pace.saving(_graphed)
     copies = f"It copies the model for {ms(copying)} a step, and its" if copying else "Its"
     busy = "" if view.gpu_ms is None else f"; the busiest GPU works for {ms(view.gpu_ms)}"
+    tuning = " Its threads are new at each call, so `cudnn.benchmark` tunes any convolution anew."
+    tuning *= facts.cudnn_benchmark and not facts.replaying
     return Finding(
         "dataparallel-overhead",
         f"DataParallel drives {facts.replicas} replicas from one Python",
         saved,
         f"{copies} replicas share the GIL: forward and backward take the host "
-        f"{ms(total(view.of('forward', 'backward')))}{busy}.{_searches(view)}",
+        f"{ms(total(view.of('forward', 'backward')))}{busy}.{tuning}",
         _replay_remedy(view, "keeps replicas resident and replays them")
         + " Otherwise use one GPU, or DDP with a process for each.",
     ).at(costliest(view.of("replicate")) or facts.replicated_at)
@@ -84,7 +87,10 @@ def host_sync(view: View) -> Finding | None:
     pace = view.pace
 
     def unread(stretch: Stretch) -> Stretch:
-        return dataclasses.replace(stretch, syncs=0) if is_read(stretch) else stretch
+        if not is_read(stretch):
+            return stretch
+        host_ms = max(0.0, stretch.host_ms - _READ_MS * stretch.syncs)
+        return dataclasses.replace(stretch, host_ms=host_ms, syncs=0)
 
     def cost_of(site: Site | None) -> tuple[float, int]:
         """If it were the only one."""
@@ -168,14 +174,6 @@ def sync_batchnorm(view: View) -> Finding | None:
         f"With {view.phase.batch} samples a GPU, try plain or frozen batch norm, GroupNorm, or "
         "smaller process groups. Results may change.",
     ).at(costliest(spends))
-
-
-def _searches(view: View) -> str:
-    pace = view.pace
-    spent = sum(each.search_ms for each in pace.stretches) / pace.steps if pace else 0.0
-    if spent < 0.05 * view.step_ms:
-        return ""
-    return f" Its threads are new at each call, so `cudnn.benchmark` tunes anew, for {ms(spent)}."
 
 
 def _pinned_gb_s(view: View) -> float:

@@ -83,9 +83,10 @@ class View:
             for c in self.phase.costs
         ]
         if (clock := self.phase.gpu_clock) is not None:
-            # The first also holds pauses that the host's costs leave out; the second, work that
-            # the host did wait for later.
-            left_ms = min(clock.step_ms - total(spends), clock.behind_ms)
+            # Its clock also runs through pauses that the host's costs leave out. So time is added
+            # only as far as the GPU fell behind, or has work to show for it.
+            unexplained_ms = max(clock.behind_ms, self._window_gpu_ms - total(spends))
+            left_ms = min(clock.step_ms - total(spends), unexplained_ms)
             if left_ms > _CLOCKS_AGREE * clock.step_ms:
                 spends.append(Spend("gpu", None, "", left_ms, 1.0, 0.0))
         return sorted((each for each in spends if each.ms > 0), key=lambda each: -each.ms)
@@ -171,10 +172,12 @@ class View:
 
     @property
     def gpu_ms(self) -> float | None:
+        return None if self.pace is None else self._window_gpu_ms
+
+    @property
+    def _window_gpu_ms(self) -> float:
         window = self.phase.window
-        if self.pace is None or window is None:
-            return None
-        return sum(stretch.gpu_ms for stretch in window.stretches) / window.steps
+        return sum(each.gpu_ms for each in window.stretches) / window.steps if window else 0.0
 
 
 def _with_measured(

@@ -14,6 +14,7 @@ _NAN_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::item")
 _BUCKET_COPY = "torch::distributed::reducer::mul_out"
 _NODE = "autograd::engine::evaluate_function"
 _NORM_NODE = f"{_NODE}: SyncBatchNormBackward"
+_WAITS_OF_A_SEARCH = ("cudaEventSynchronize", "cudaDeviceSynchronize", "cudaFree")
 _CONVOLUTIONS = ("aten::cudnn_convolution", "aten::convolution_backward")
 
 
@@ -105,6 +106,8 @@ def _set_searches_apart(trace: Trace, operations: dict[int | str, list[Event]]) 
         calls.setdefault(call.tid, []).append(call)
     trials: set[int] = set()
     for thread, own in calls.items():
+        if thread not in operations:  # the profiler sees none on a thread such as a replica's
+            trials.update(id(call) for call in own if call.name in _WAITS_OF_A_SEARCH)
         starts = [call.start for call in own]
         for each in operations.get(thread, ()):
             if not each.name.startswith(_CONVOLUTIONS):
@@ -112,7 +115,7 @@ def _set_searches_apart(trace: Trace, operations: dict[int | str, list[Event]]) 
             inside = own[bisect.bisect_left(starts, each.start) : bisect.bisect(starts, each.end)]
             if not any(call.name == "cudaEventSynchronize" for call in inside):
                 continue
-            end = max(call.end for call in inside if call.name.endswith(("Synchronize", "Free")))
+            end = max(call.end for call in inside if call.name in _WAITS_OF_A_SEARCH)
             trace.searches.append(Event(ts=each.start, dur=end - each.start))
             trials.update(id(call) for call in inside if call.start < end)
     trace.calls = [call for call in trace.calls if id(call) not in trials]

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline.observe import sites, waits
 from paceline.observe.observer import is_replay_recording
-from paceline.observe.probes.base import RAISED, End, Probes
+from paceline.observe.probes.base import RAISED, Begin, End, Probes
 from paceline.observe.probes.compute import Compute
 from paceline.replay import compat
 
@@ -28,7 +28,13 @@ class Exchange(Probes):
     def install(self) -> None:
         self.attach(nn.DataParallel, "__init__", self._new_wrapper)
         self.attach(nn.DataParallel, "replicate", functools.partial(self._replicate, 2))
-        self.attach(nn.parallel, "replicate", functools.partial(self._replicate, 1))
+        functions: dict[str, Begin] = {
+            "replicate": functools.partial(self._replicate, 1),
+            "parallel_apply": self._apply,
+            "data_parallel": self._data_parallel,
+        }
+        for name, begin in functions.items():
+            self.attach(nn.parallel, name, begin, compat.PARALLEL_MODULES[name])
         if not dist.is_available():
             return
         for name in _COLLECTIVES:
@@ -93,6 +99,20 @@ class Exchange(Probes):
         devices = args[at] if len(args) > at else kwargs.get("devices", kwargs.get("device_ids"))
         self._note_replicas(devices or (), sites.here())
         return self.span("replicate", "", _INSIDE)(args, kwargs)
+
+    def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """Several replicas are called on threads of their own, where no probe follows them."""
+        if len(args[0] if args else kwargs.get("modules", ())) < 2:
+            return None
+        return self.span("forward", "parallel_apply", ("script",))(args, kwargs)
+
+    def _data_parallel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        devices = args[2] if len(args) > 2 else kwargs.get("device_ids")
+        devices = range(torch.cuda.device_count()) if devices is None else devices
+        if len(devices) < 2:
+            return None
+        self._note_replicas(devices, sites.here())
+        return self.span("forward", "data_parallel", ("script",))(args, kwargs)
 
     def _note_replicas(self, devices: Any, where: sites.Where | None) -> None:
         setup = self.observer.setup
