@@ -93,6 +93,18 @@ def test_where_replicas_go(monkeypatch, gpus, wanted, count, expected):
     assert devices.place(wanted) == expected
 
 
+@pytest.mark.parametrize("lone", ["cpu", 2, torch.device("cpu")])
+def test_a_lone_device_is_no_list_of_them(lone):
+    with pytest.raises(TypeError, match="device_ids must be a list of devices"):
+        paceline.DataParallel(nn.Linear(2, 2), lone)
+
+
+def test_a_missing_gpu_beside_the_cpu_is_not_passed_over(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="names 0 beside the CPU, but there is no GPU"):
+        paceline.DataParallel(nn.Linear(2, 2), [0, "cpu"])
+
+
 @pytest.mark.parametrize("count", [0, -1, 65, 2.0, "2", True])
 def test_a_bad_number_of_replicas(count):
     with pytest.raises(ValueError, match="replicas must be a number from 1 to 64"):

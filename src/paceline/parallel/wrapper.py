@@ -1,6 +1,7 @@
 """`paceline.DataParallel`."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
@@ -23,9 +24,14 @@ class DataParallel(nn.DataParallel[Model]):
         output_device: int | str | torch.device | None = None,
         dim: int = 0,
     ) -> None:
+        if isinstance(device_ids, int | str | torch.device):
+            raise TypeError(f"device_ids must be a list of devices, such as [{device_ids!r}]")
         if device_ids is None or not any(map(devices.is_cpu, device_ids)):
             super().__init__(module, device_ids, output_device, dim)  # type: ignore[arg-type]
             return
+        if not (torch.cuda.is_available() or devices.replicas):
+            for given in filterfalse(devices.is_cpu, device_ids):
+                raise ValueError(f"device_ids names {given!r} beside the CPU, but there is no GPU")
         nn.Module.__init__(self)
         self.module, self.dim = module, dim
         self.device_ids = list(devices.ids_of(device_ids))
