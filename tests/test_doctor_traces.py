@@ -325,3 +325,10 @@ def test_work_left_in_the_queue_is_part_of_the_step(tmp_path, clock, left_ms):
     assert phase.step_ms == pytest.approx(30.7 + left_ms, abs=0.1)
     assert phase.ranks[0].breakdown.get("gpu", 0.0) == pytest.approx(left_ms, abs=0.1)
     assert phase.samples_per_s == pytest.approx(256_000 / phase.step_ms)
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+def test_a_line_that_waits_for_replicas_threads_is_not_idle_python(tmp_path, replicas):
+    step = training(inside=lambda machine: machine.at("forward", 12).python(5000))
+    notes = verdict(tmp_path, step, replicas=replicas).notes
+    assert any(note.startswith("Inside forward") for note in notes) == (replicas == 1)

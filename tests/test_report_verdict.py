@@ -6,7 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
-from runs import FILE, HEALTHY, make_finding, make_run, make_summary, make_verdict
+from runs import (
+    FILE,
+    HEALTHY,
+    make_finding,
+    make_rank,
+    make_run,
+    make_summary,
+    make_verdict,
+    run_of,
+)
 
 from paceline.diagnose.verdict import IDS
 from paceline.report import terminal, words
@@ -60,6 +69,12 @@ def test_only_a_measured_job_without_findings_has_nothing_to_fix():
     assert text.startswith("paceline: no steady step")
     assert "It never imported torch." in text
     assert "nothing to fix" not in text
+
+
+def test_a_gpu_that_was_not_profiled_gets_no_clean_bill():
+    run = run_of([make_rank(gpu=True)])
+    assert "nothing to fix on the host; the GPU was not looked at" in shown(run, make_verdict())
+    assert "nothing to fix\n" in shown(run, make_verdict(gpu_ms=5.0))
 
 
 def test_what_is_unknown_is_not_made_up():

@@ -27,7 +27,7 @@ width, depth, size = {
     "launch-bound": (256, 100, 256),
     "dataparallel-overhead": (256, 100, 256),
     "small-batch": (256, 40, 256 if options.fixed else 8),
-    "debug-mode": (512, 100, 2048),
+    "debug-mode": (768, 100, 4096),
     "host-sync": (768, 100, 4096),
     "host-to-device": (2048, 96, 4096),
 }.get(options.cause, (2048, 8, 4096))

@@ -97,6 +97,8 @@ def _python_in_forward(groups: list[Group]) -> Iterator[str]:
         window = view.phase.window
         if window is None or (line := window.python_in_forward) is None:
             continue
+        if view.rank.facts.replicas > 1:  # the profiler sees no operation on their threads
+            continue
         whole = sum(each.host_ms for each in window.stretches if each.activity == "forward")
         # Following lines slows Python most, so the line gets only what the rest cannot explain.
         left_ms = total(view.of("forward")) - (whole - line.host_ms) / window.steps

@@ -72,7 +72,7 @@ def _findings(run: Run, verdict: Verdict, room: int) -> list[Text]:
     if not verdict.findings:
         if not verdict.phases:
             return []
-        seen = " in the steps that were seen" if words.was_cut_short(run) else ""
+        seen = words.reservation(run, verdict)
         return [text(("Verdict: ", "bold"), (f"nothing to fix{seen}", "green"))]
     rows = [text(("Findings", "bold"), " (savings are predicted; evidence is measured)")]
     left = list(verdict.findings)

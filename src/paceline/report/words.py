@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from paceline.diagnose.verdict import PhaseSummary, RankSummary
+from paceline.diagnose.verdict import PhaseSummary, RankSummary, Verdict
 from paceline.observe.record import Activity, Run
 
 ACTIVITIES: dict[Activity, str] = {
@@ -68,8 +68,14 @@ def has_several_ranks(run: Run) -> bool:
     return len(run.ranks) > 1 or any(rank.world > 1 for rank in run.ranks)
 
 
-def was_cut_short(run: Run) -> bool:
-    return any(rank.ending in ("running", "failed") for rank in run.ranks)
+def reservation(run: Run, verdict: Verdict) -> str:
+    """What follows "nothing to fix" if not everything was seen."""
+    was_cut_short = any(rank.ending in ("running", "failed") for rank in run.ranks)
+    seen = " in the steps that were seen" * was_cut_short
+    on_gpu = any(device.computes for rank in run.ranks for device in rank.devices)
+    if on_gpu and all(rank.gpu_ms is None for rank in verdict.phases[0].ranks):
+        return f"{seen} on the host; the GPU was not looked at"
+    return seen
 
 
 def batch(phase: PhaseSummary) -> str:
