@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline.diagnose.verdict import Finding
 from paceline.diagnose.views import Group, Spend, View, costliest, ms, spell, total
-from paceline.observe.record import COMPUTE, Activity, Site
+from paceline.observe.record import COMPUTE, Activity, Site, once_ms
 
 _ALWAYS = 0.7  # of all lateness, for one rank to be the straggler
 # Ranks on a shared machine drift apart by themselves, so smaller gaps prove nothing.
@@ -199,4 +199,4 @@ def _share_with_waits(view: View) -> float:
 def _recurring(values: list[float]) -> float:
     """Their sum, without a pause that came only once."""
     *rest, worst = sorted(values)
-    return sum(rest) + (rest[-1] if rest and worst > 3 * rest[-1] else worst)
+    return sum(values) - (once_ms(worst, rest[-1]) if rest else 0.0)

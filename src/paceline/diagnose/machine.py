@@ -200,11 +200,7 @@ def _cards(users: list[tuple[Rank, Card]]) -> list[Card]:
 
 def _gloo(run: Run) -> tuple[Rank, str, str] | None:
     for rank in run.ranks:
-        if (
-            rank.facts.backend == "gloo"
-            and rank.world > 1
-            and any(d.computes for d in rank.devices)
-        ):
+        if rank.facts.backend == "gloo" and rank.world > 1 and rank.on_gpu:
             evidence = "Gloo carries the GPUs' gradients, through host memory and TCP."
             return rank, evidence, 'Call init_process_group("nccl"), with one GPU for each rank.'
     return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from paceline.diagnose import pace
 from paceline.diagnose.pace import Pace
-from paceline.observe.record import Activity, Cost, Phase, Rank, Run, Site, Stretch
+from paceline.observe.record import Activity, Cost, Phase, Rank, Run, Site, Stretch, once_ms
 
 # The host's alone, so the probes' figures for them hold no wait for the GPU.
 _HOST_ONLY: tuple[Activity, ...] = (
@@ -36,9 +36,9 @@ class Spend:
 
 def recurring_ms(cost: Cost) -> float:
     """Without a pause that came only once, such as a last checkpoint. An epoch always recurs."""
-    if cost.activity != "restart" and cost.worst_ms > 3 * cost.second_ms:
-        return max(0.0, cost.ms - cost.worst_ms + cost.second_ms)
-    return cost.ms
+    if cost.activity == "restart":
+        return cost.ms
+    return max(0.0, cost.ms - once_ms(cost.worst_ms, cost.second_ms))
 
 
 def total(spends: Iterable[Spend]) -> float:
@@ -97,7 +97,7 @@ class View:
 
     @property
     def on_gpu(self) -> bool:
-        return any(device.computes for device in self.rank.devices)
+        return self.rank.on_gpu
 
     def of(self, *activities: Activity) -> list[Spend]:
         return [spend for spend in self.spends if spend.activity in activities]

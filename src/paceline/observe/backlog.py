@@ -9,11 +9,9 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
-from paceline.observe.record import GpuClock
+from paceline.observe.record import GpuClock, once_ms
 from paceline.observe.steps import Lap, Step
-from paceline.observe.waits import gpu_event, is_capturing
-
-_MOST_PENDING = 1024
+from paceline.observe.waits import Pending, gpu_event
 
 
 class Laps:
@@ -21,12 +19,12 @@ class Laps:
 
     def __init__(self) -> None:
         self._began: tuple[Any, float] | None = None
-        self._pending: deque[tuple[Lap, Any, Any]] = deque()
+        self._pending: Pending[Lap] = Pending()
 
     def begin(self) -> None:
         self._began = None
         with contextlib.suppress(RuntimeError):
-            if len(self._pending) < _MOST_PENDING and (event := gpu_event()) is not None:
+            if not self._pending.is_full and (event := gpu_event()) is not None:
                 self._began = (event, perf_counter())
 
     def end(self, step: Step) -> None:
@@ -36,16 +34,13 @@ class Laps:
         end = self._began
         if start and end and start[0].device == end[0].device:
             step.lap = Lap(1000 * (end[1] - start[1]))
-            self._pending.append((step.lap, start[0], end[0]))
+            self._pending.add(step.lap, start[0], end[0])
         self.collect()
 
     def collect(self) -> None:
         with contextlib.suppress(RuntimeError):
-            if self._pending and is_capturing():
-                return
-            while self._pending and self._pending[0][2].query():
-                lap, start, end = self._pending.popleft()
-                lap.gpu_ms = start.elapsed_time(end)
+            for lap, ms in self._pending.finished():
+                lap.gpu_ms = ms
 
 
 class LapSums:
@@ -62,8 +57,7 @@ class LapSums:
         self._fold()
         if not self._steps:
             return None
-        is_pause = self._steps > 1 and self._worst_ms > 3 * self._second_ms
-        pause_ms = self._worst_ms - self._second_ms if is_pause else 0.0
+        pause_ms = once_ms(self._worst_ms, self._second_ms) if self._steps > 1 else 0.0
         return GpuClock((self._ms - pause_ms) / self._steps, self._behind_ms / self._steps)
 
     def _fold(self) -> None:

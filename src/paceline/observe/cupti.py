@@ -1,4 +1,4 @@
-"""Detach CUPTI when a window ends. Left attached, it slows every later launch by a fifth or more.
+"""Detach CUPTI when a window ends. Left attached, it slows later steps by up to a quarter.
 
 Kineto detaches it if TEARDOWN_CUPTI is 1, from a thread of its own and during some later CUDA call.
 A profile that began meanwhile would lose its kernels, so that thread is seen to its end here.
@@ -18,10 +18,9 @@ _THREADS = "/proc/self/task"
 
 
 @contextlib.contextmanager
-def allowed_to_detach() -> Iterator[bool]:
+def allowed_to_detach(on_gpu: bool) -> Iterator[bool]:
     """Around a profiler's start, which attaches it again. The script's own setting stands."""
-    version = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
-    if _VARIABLE in os.environ or version < _FIRST_SAFE_CUDA or not os.path.isdir(_THREADS):
+    if not on_gpu or _VARIABLE in os.environ or not _is_safe():
         yield False
         return
     os.environ[_VARIABLE] = "1"
@@ -32,9 +31,9 @@ def allowed_to_detach() -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def detaching() -> Iterator[None]:
+def detaching(on_gpu: bool) -> Iterator[None]:
     """Around a profiler's stop."""
-    with allowed_to_detach() as is_allowed:
+    with allowed_to_detach(on_gpu) as is_allowed:
         earlier = set(os.listdir(_THREADS)) if is_allowed else set()
         yield
         if not is_allowed:
@@ -43,3 +42,8 @@ def detaching() -> Iterator[None]:
         while started.intersection(os.listdir(_THREADS)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
             torch.cuda.synchronize()
+
+
+def _is_safe() -> bool:
+    version = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
+    return version >= _FIRST_SAFE_CUDA and os.path.isdir(_THREADS)

@@ -55,6 +55,11 @@ class Cost:
     second_ms: float = 0.0  # in the next worst
 
 
+def once_ms(worst_ms: float, second_ms: float) -> float:
+    """How much of the worst of some times was a pause that came only once."""
+    return worst_ms - second_ms if worst_ms > 3 * second_ms else 0.0
+
+
 @dataclass
 class Stretch:
     """What the profiler saw of one activity at one line, in one of the window's steps."""
@@ -70,9 +75,7 @@ class Stretch:
     nan_check_ms: float = 0.0  # the part of `op_ms` that anomaly mode added
     bucket_ms: float = 0.0  # and that DDP did, in copying gradients to its buckets
     norm_ms: float = 0.0  # and that is SyncBatchNorm's backward
-    search_ms: float = (
-        0.0  # the part of `host_ms` in which cuDNN tries kernels, which count nowhere
-    )
+    search_ms: float = 0.0  # the part of `host_ms` in cuDNN's trials, whose kernels count nowhere
     gpu_ms: float = 0.0  # kernels and copies, on the busiest device; no collectives
     kernels: int = 0
     syncs: int = 0  # waits for all earlier work, other than by a copy to the GPU
@@ -300,6 +303,10 @@ class Rank:
     retention: Retention | None = None
     facts: Facts = field(default_factory=Facts)
     gaps: list[str] = field(default_factory=list)  # what could not be observed, and why
+
+    @property
+    def on_gpu(self) -> bool:
+        return any(device.computes for device in self.devices)
 
 
 @dataclass

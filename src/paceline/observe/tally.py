@@ -8,7 +8,7 @@ from collections import Counter
 
 from paceline.observe import sites
 from paceline.observe.backlog import LapSums
-from paceline.observe.record import COMPUTE, Cost, Kind, Phase
+from paceline.observe.record import COMPUTE, Cost, Kind, Phase, once_ms
 from paceline.observe.steps import Key, Step, Wait
 
 _OPENING = 32  # steps that are kept whole, since warm-up shows only against later ones
@@ -92,8 +92,7 @@ class Costs:
                 continue
             whole, total = costs.pop(gap), counts.total()
             # An outlier without samples was a stall of the whole process, and is no line's.
-            is_stall = whole.steps > 1 and whole.worst_ms > 3 * whole.second_ms
-            stall = whole.worst_ms - whole.second_ms if is_stall else 0
+            stall = once_ms(whole.worst_ms, whole.second_ms) if whole.steps > 1 else 0.0
             if stall:
                 costs[gap] = dataclasses.replace(whole, steps=1, ms=stall, worst_ms=stall)
                 costs[gap].second_ms = 0.0

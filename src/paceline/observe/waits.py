@@ -1,13 +1,15 @@
 """A step's wait for other ranks. With NCCL the GPU waits and not the host, so events time it."""
 
 from collections import deque
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from paceline.observe.steps import Step, Wait
 
 _MOST_PENDING = 1024
+Item = TypeVar("Item")
 
 
 def is_capturing() -> bool:
@@ -25,25 +27,43 @@ def gpu_event() -> Any:
     return event
 
 
+class Pending(Generic[Item]):
+    """Things that are timed between two events, which the GPU has yet to reach."""
+
+    def __init__(self) -> None:
+        self._items: deque[tuple[Item, Any, Any]] = deque()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._items) >= _MOST_PENDING
+
+    def add(self, item: Item, start: Any, end: Any) -> None:
+        self._items.append((item, start, end))
+
+    def finished(self) -> Iterator[tuple[Item, float]]:
+        """Each once, with its milliseconds. It never waits for the GPU."""
+        if self._items and is_capturing():
+            return
+        while self._items and self._items[0][2].query():
+            item, start, end = self._items.popleft()
+            yield item, start.elapsed_time(end)
+
+
 class Waits:
     def __init__(self) -> None:
-        self._pending: deque[tuple[Wait, Any, Any]] = deque()
+        self._pending: Pending[Wait] = Pending()
 
     def add(self, step: Step, host_s: float, start: Any) -> None:
         """A wait has just ended. `start` is the `gpu_event` of its beginning."""
         wait = step.wait = step.wait or Wait()
-        end = None if start is None or len(self._pending) >= _MOST_PENDING else gpu_event()
+        end = None if start is None or self._pending.is_full else gpu_event()
         if end is None or end.device != start.device:
             wait.ms += 1000 * host_s
         else:
             wait.outstanding += 1
-            self._pending.append((wait, start, end))
+            self._pending.add(wait, start, end)
 
     def collect(self) -> None:
-        """It never waits for the GPU."""
-        if self._pending and is_capturing():
-            return
-        while self._pending and self._pending[0][2].query():
-            wait, start, end = self._pending.popleft()
-            wait.ms += start.elapsed_time(end)
+        for wait, ms in self._pending.finished():
+            wait.ms += ms
             wait.outstanding -= 1

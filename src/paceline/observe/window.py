@@ -37,7 +37,7 @@ class OpenWindow:
 
     def start(self, current: Key) -> None:
         OpenWindow.ever_opened = True
-        with _quietly(), cupti.allowed_to_detach() if self.on_gpu else contextlib.nullcontext():
+        with _quietly(), cupti.allowed_to_detach(self.on_gpu):
             profiler = torch.autograd.profiler.profile(
                 use_kineto=True, use_device="cuda" if self.on_gpu else None
             )
@@ -78,7 +78,7 @@ class OpenWindow:
             return
         self._tell_time()
         with _quietly():
-            with cupti.detaching() if self.on_gpu else contextlib.nullcontext():
+            with cupti.detaching(self.on_gpu):
                 profiler.__exit__(None, None, None)
             if stem is not None and self.marks.ends:
                 profiler.export_chrome_trace(stem + spool.TRACE)

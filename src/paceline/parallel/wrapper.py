@@ -1,7 +1,6 @@
 """`paceline.DataParallel`."""
 
 from collections.abc import Sequence
-from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
@@ -29,9 +28,9 @@ class DataParallel(nn.DataParallel[Model]):
         if device_ids is None or not any(map(devices.is_cpu, device_ids)):
             super().__init__(module, device_ids, output_device, dim)  # type: ignore[arg-type]
             return
-        if not (torch.cuda.is_available() or devices.replicas):
-            for given in filterfalse(devices.is_cpu, device_ids):
-                raise ValueError(f"device_ids names {given!r} beside the CPU, but there is no GPU")
+        gpus = [given for given in device_ids if not devices.is_cpu(given)]
+        if gpus and not (torch.cuda.is_available() or devices.replicas):
+            raise ValueError(f"device_ids names {gpus[0]!r} beside the CPU, but there is no GPU")
         nn.Module.__init__(self)
         self.module, self.dim = module, dim
         self.device_ids = list(devices.ids_of(device_ids))

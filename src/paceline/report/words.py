@@ -72,7 +72,7 @@ def reservation(run: Run, verdict: Verdict) -> str:
     """What follows "nothing to fix" if not everything was seen."""
     was_cut_short = any(rank.ending in ("running", "failed") for rank in run.ranks)
     seen = " in the steps that were seen" * was_cut_short
-    on_gpu = any(device.computes for rank in run.ranks for device in rank.devices)
+    on_gpu = any(rank.on_gpu for rank in run.ranks)
     if on_gpu and all(rank.gpu_ms is None for rank in verdict.phases[0].ranks):
         return f"{seen} on the host; the GPU was not looked at"
     return seen
