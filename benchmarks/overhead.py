@@ -92,7 +92,10 @@ def main():
         print(f"10,000 steps: a file of {short_file:,} bytes, {short / 2**20:.1f} MiB resident")
         print(f"1,000,000 steps: a file of {long_file:,} bytes, {long / 2**20:.1f} MiB resident")
         return int(long_file > 1.5 * short_file or long > short + 16 * 2**20)
-    rows = [overhead(name, options.rounds, not options.control) for name in MODELS]
+    rows = []
+    for name in MODELS:
+        rows.append(overhead(name, options.rounds, not options.control))
+        print(*rows[-1], file=sys.stderr)
     print(table.aligned([HEADINGS, *rows]))
     return int(any(row[0] == "MISSED" for row in rows))
 

@@ -17,6 +17,12 @@ each_plant = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(autouse=True)
+def default_workspace(monkeypatch):
+    """PyTorch 2.11 parses this variable at every matrix product, which plants a second cause."""
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+
+
 @each_plant
 def test_the_planted_cause_ranks_first(plant):
     findings = plant.diagnosis(False, STEPS)["findings"]

@@ -9,6 +9,7 @@ import torch
 from paceline.observe.steps import Step, Wait
 
 _MOST_PENDING = 1024
+_DEFAULT_STREAM = 0  # its handle, on every device
 Item = TypeVar("Item")
 
 
@@ -20,10 +21,14 @@ def is_capturing() -> bool:
 def gpu_event() -> Any:
     """An event on the default stream, if that is where the script is working."""
     cuda = torch.cuda
-    if not cuda.is_initialized() or cuda.current_stream() != cuda.default_stream():
+    if not cuda.is_initialized():
+        return None
+    # Each look-up of a stream that names no device asks anew whether there is a GPU at all.
+    stream = cuda.current_stream(cuda.current_device())
+    if stream.cuda_stream != _DEFAULT_STREAM:
         return None
     event = cuda.Event(enable_timing=True)
-    event.record()
+    event.record(stream)
     return event
 
 
