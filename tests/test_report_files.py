@@ -34,7 +34,7 @@ def test_the_verdict_is_at_the_top_level(path):
     content = json.loads(path.read_text())
     top = {"schema": 1, "kind": "doctor", "steps": 102, "step_ms": 50, "samples_per_s": 1280}
     assert list(content.items())[:5] == list(top.items())
-    assert list(content)[5:] == ["findings", "phases", "ruled_out", "walls", "notes", "run"]
+    assert list(content)[5:] == "findings phases ruled_out walls notes unprofiled run".split()
     found = {"id": "input-bound", "ms_per_step": 30, "file": FILE, "line": 41, "rank": 0}
     assert content["findings"][0].items() >= found.items()
 

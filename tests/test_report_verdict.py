@@ -17,6 +17,7 @@ from runs import (
     run_of,
 )
 
+from paceline.diagnose.doctor import diagnose
 from paceline.diagnose.verdict import IDS
 from paceline.report import terminal, words
 from paceline.report.verdict import describe
@@ -73,7 +74,8 @@ def test_only_a_measured_job_without_findings_has_nothing_to_fix():
 
 def test_a_gpu_that_was_not_profiled_gets_no_clean_bill():
     run = run_of([make_rank(gpu=True)])
-    assert "nothing to fix on the host; the GPU was not looked at" in shown(run, make_verdict())
+    text = shown(run, diagnose(run))
+    assert "Verdict: cannot tell" in text and "nothing to fix" not in text
     assert "nothing to fix\n" in shown(run, make_verdict(gpu_ms=5.0))
 
 

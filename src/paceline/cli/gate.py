@@ -41,9 +41,14 @@ option = click.option(
 
 def failure(verdict: "Verdict", fail_on: frozenset[str]) -> str | None:
     """One line that says why the gate fails, or None if it passes."""
+    from paceline.diagnose.verdict import NEED_KERNELS
+
     found = [each.id for each in verdict.findings if each.id in fail_on or ANY in fail_on]
     if found:
         return f"--fail-on: found {', '.join(dict.fromkeys(found))}"
     if fail_on and not verdict.phases:
         return "--fail-on: no steady step was seen, so nothing could be checked"
+    unchecked = sorted(fail_on & {ANY, *NEED_KERNELS})
+    if unchecked and verdict.phases[0].name in verdict.unprofiled:
+        return f"--fail-on: no kernels were profiled, so {unchecked[0]!r} could not be checked"
     return None

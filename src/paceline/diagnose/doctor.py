@@ -14,7 +14,7 @@ from paceline.diagnose import (
     notes,
     summary,
 )
-from paceline.diagnose.verdict import Finding, Verdict
+from paceline.diagnose.verdict import NEED_KERNELS, Finding, Verdict
 from paceline.diagnose.views import Group, View, groups
 from paceline.observe.record import Run
 
@@ -56,10 +56,13 @@ def diagnose(run: Run) -> Verdict:
     seconds = sum(group.seconds for group in phases)
     standing: dict[str, Finding] = {}
     lesser: dict[str, Finding] = {}
+    unprofiled: list[str] = []
     for group in phases:
+        weight = group.seconds / seconds if group is not phases[0] else 1.0
+        if group.lacks_kernels and weight >= LEAST_SHARE:
+            unprofiled.append(group.name)
         for finding in _of_phase(run, group):
             finding.phase, finding.share = group.name, finding.ms_per_step / group.step_ms
-            weight = group.seconds / seconds if group is not phases[0] else 1.0
             stands = not finding.only_time or finding.share * weight >= LEAST_SHARE
             kept = standing if stands else lesser
             if finding.id not in kept and (stands or finding.share * weight >= _LEAST_MENTIONED):
@@ -68,13 +71,15 @@ def diagnose(run: Run) -> Verdict:
         if kept_graphs := memory.retained_graph(rank):
             standing[kept_graphs.id] = kept_graphs
     findings = sorted(standing.values(), key=lambda each: (-each.ms_per_step, each.id == "warm-up"))
-    ruled_out = [each for name, each in lesser.items() if name not in standing]
+    unsettled = {*standing, *(NEED_KERNELS if unprofiled else ())}
+    ruled_out = [each for name, each in lesser.items() if name not in unsettled]
     return Verdict(
         [summary.of_phase(group) for group in phases],
         findings,
         sorted(ruled_out, key=lambda each: -each.ms_per_step),
         [summary.wall(rank, phases) for rank in run.ranks],
-        notes.about(run, phases),
+        notes.about(run, phases, unprofiled),
+        unprofiled,
     )
 
 

@@ -12,9 +12,9 @@ _MUCH_INFERENCE = 0.3  # of all steps' time, in a job that trains
 _MUCH_PYTHON = 0.1  # of the step
 
 
-def about(run: Run, groups: list[Group]) -> list[str]:
+def about(run: Run, groups: list[Group], unprofiled: list[str]) -> list[str]:
     gaps = [gap for rank in run.ranks for gap in rank.gaps]
-    notes = [*_endings(run), *run.problems, *_unseen(run, groups), *gaps]
+    notes = [*_endings(run), *run.problems, *_unseen(run, groups, unprofiled), *gaps]
     notes += [*_inference(groups), *_python_in_forward(groups), *_hints(run, groups)]
     return [note[0].upper() + note[1:] + "." for note in dict.fromkeys(notes) if note]
 
@@ -54,7 +54,7 @@ def _status(status: int) -> str:
     return f"by {names.get(-status, f'signal {-status}')}{hint}"
 
 
-def _unseen(run: Run, groups: list[Group]) -> Iterator[str]:
+def _unseen(run: Run, groups: list[Group], unprofiled: list[str]) -> Iterator[str]:
     if not run.ranks:
         yield (
             "no process called a torch module, took a backward pass or read a DataLoader. "
@@ -73,11 +73,11 @@ def _unseen(run: Run, groups: list[Group]) -> Iterator[str]:
     view = groups[0].views[0]
     if view.phase.steady_steps < _FEW_STEPS:
         yield f"only {view.phase.steady_steps} steady steps were timed, so the figures are rough"
-    if view.on_gpu and view.pace is None:
-        where = f" in {groups[0].name}" * (len(groups) > 1)
+    if unprofiled:
+        where = f" in {' or '.join(unprofiled[:3])}" * (len(groups) > 1)
         yield (
             f"no kernels were profiled{where}, so causes on the GPU were not looked for, and "
-            "savings are upper bounds"
+            "savings count the host's time alone"
         )
 
 

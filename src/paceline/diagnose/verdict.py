@@ -13,6 +13,13 @@ IDS = tuple(
     stray-context no-peer-access narrow-link throttled mixed-gpus misread-throughput
     """.split()
 )
+# Without a profile these are missed on a GPU, or only a part of their cost is seen.
+NEED_KERNELS = frozenset(
+    """
+    launch-bound dataparallel-overhead small-batch host-sync host-to-device forced-cleanup
+    debug-mode sync-batchnorm
+    """.split()
+)
 
 
 @dataclass
@@ -77,3 +84,4 @@ class Verdict:
     ruled_out: list[Finding]  # looked at, and too small to be findings; costliest first
     walls: list[Wall]
     notes: list[str] = field(default_factory=list)  # how the run ended, what was not seen, hints
+    unprofiled: list[str] = field(default_factory=list)  # phases whose GPU could hide a finding

@@ -222,6 +222,10 @@ class Group:
     def seconds(self) -> float:
         return max(view.step_ms * view.phase.steps for view in self.views) / 1000
 
+    @property
+    def lacks_kernels(self) -> bool:
+        return all(view.on_gpu and view.pace is None for view in self.views)
+
 
 def groups(run: Run) -> list[Group]:
     """The main phase first: the training phase that took longest, if there is any."""

@@ -53,7 +53,7 @@ def headline(run: Run, verdict: Verdict) -> str:
         return title[0].upper() + title[1:] if first.replace("-", "").isalpha() else title
     if not verdict.phases:
         return "No steady step was seen"
-    return "Nothing to fix" + words.reservation(run, verdict)
+    return words.without_findings(run, verdict).capitalize()
 
 
 def excerpt(run: Run, finding: Finding) -> list[tuple[int, str]]:

@@ -72,8 +72,8 @@ def _findings(run: Run, verdict: Verdict, room: int) -> list[Text]:
     if not verdict.findings:
         if not verdict.phases:
             return []
-        seen = words.reservation(run, verdict)
-        return [text(("Verdict: ", "bold"), (f"nothing to fix{seen}", "green"))]
+        colour = "yellow" if verdict.unprofiled else "green"
+        return [text(("Verdict: ", "bold"), (words.without_findings(run, verdict), colour))]
     rows = [text(("Findings", "bold"), " (savings are predicted; evidence is measured)")]
     left = list(verdict.findings)
     while left:

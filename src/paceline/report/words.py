@@ -68,14 +68,12 @@ def has_several_ranks(run: Run) -> bool:
     return len(run.ranks) > 1 or any(rank.world > 1 for rank in run.ranks)
 
 
-def reservation(run: Run, verdict: Verdict) -> str:
-    """What follows "nothing to fix" if not everything was seen."""
+def without_findings(run: Run, verdict: Verdict) -> str:
+    """The verdict on measured steps in which no cause was found."""
+    if verdict.unprofiled:
+        return "cannot tell, since kernels were not profiled; the host alone shows no cause"
     was_cut_short = any(rank.ending in ("running", "failed") for rank in run.ranks)
-    seen = " in the steps that were seen" * was_cut_short
-    on_gpu = any(rank.on_gpu for rank in run.ranks)
-    if on_gpu and all(rank.gpu_ms is None for rank in verdict.phases[0].ranks):
-        return f"{seen} on the host; the GPU was not looked at"
-    return seen
+    return "nothing to fix" + " in the steps that were seen" * was_cut_short
 
 
 def batch(phase: PhaseSummary) -> str:
