@@ -154,7 +154,13 @@ class View:
         blocking = self.rank.facts.environment.get("CUDA_LAUNCH_BLOCKING") == "1"
         profiled = Pace(stretches, window.steps, blocking)
         step_ms = self.step_ms - total(rare)
-        return pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in measured)
+        kept = set(measured)
+        fit = pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in kept)
+        if fit.step_ms() <= (1 + _CLOCKS_AGREE) * step_ms:
+            return fit
+        # The step has no room for them as work, so lines that the window missed wait for the GPU.
+        kept -= {key for key in measured if key[0] == "script" and key[1] not in self.lines}
+        return pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in kept)
 
     @property
     def script_waits_ms(self) -> float:
