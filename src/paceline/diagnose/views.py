@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from paceline.diagnose import pace
@@ -154,13 +154,16 @@ class View:
         blocking = self.rank.facts.environment.get("CUDA_LAUNCH_BLOCKING") == "1"
         profiled = Pace(stretches, window.steps, blocking)
         step_ms = self.step_ms - total(rare)
-        kept = set(measured)
-        fit = pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in kept)
-        if fit.step_ms() <= (1 + _CLOCKS_AGREE) * step_ms:
-            return fit
+
+        def fit(kept: Container[tuple[Activity, Site | None]]) -> Pace:
+            return pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in kept)
+
+        as_work = fit(measured)
+        missed = {key for key in measured if key[0] == "script" and key[1] not in self.lines}
+        if not missed or as_work.step_ms() <= (1 + _CLOCKS_AGREE) * step_ms:
+            return as_work
         # The step has no room for them as work, so lines that the window missed wait for the GPU.
-        kept -= {key for key in measured if key[0] == "script" and key[1] not in self.lines}
-        return pace.fitted(profiled, step_ms, lambda each: (each.activity, each.site) in kept)
+        return fit(measured.keys() - missed)
 
     @property
     def script_waits_ms(self) -> float:
