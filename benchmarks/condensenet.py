@@ -16,7 +16,7 @@ from torch import nn
 from common.clock import Clock
 from common.data import CLASSES, cifar_loader
 from common.metrics import top1_and_top5
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 GROUPS = 4
@@ -170,7 +170,7 @@ def main():
         help="the loop whose batches count as steps",
     )
     options = parse(parser)
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     device = set_up(options, cudnn_benchmark=True)
     clock, results = Clock(options, device), Results(options)
 

@@ -18,7 +18,7 @@ from torch.utils.data import DistributedSampler
 
 from common.clock import Clock
 from common.data import CLASSES, Images, make_loader
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 DISCRIMINATOR_UPDATES = 5
@@ -377,7 +377,7 @@ def join_ranks(rank, options, device, folder):
 
 
 def train(rank, options, folder):
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     device = set_up(options, rank=rank)
     if options.ddp:
         join_ranks(rank, options, device, folder)
@@ -424,7 +424,7 @@ def main():
         "--ddp", action="store_true", help="a process for each device id, not nn.DataParallel"
     )
     options = parse(parser)
-    if options.ddp and SIZES[options.size].batch % len(options.device_ids):
+    if options.ddp and sized(SIZES, options).batch % len(options.device_ids):
         parser.error("with --ddp, the number of devices must divide the batch")
     with tempfile.TemporaryDirectory() as folder:
         if options.ddp:

@@ -15,7 +15,7 @@ from torch.nn.parallel._functions import Broadcast
 from common.clock import Clock
 from common.data import CLASSES, cifar_loader
 from common.metrics import top1_and_top5
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 OPERATIONS = 8
@@ -288,7 +288,7 @@ def main():
     parser = make_parser(__doc__)
     parser.add_argument("--full-width", action="store_true", help="the real channels at any size")
     options = parse(parser)
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     if options.full_width:
         size = replace(size, width=SIZES["full"].width)
     device = set_up(options, cudnn_benchmark=True)

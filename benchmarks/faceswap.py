@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 
 from common.clock import Clock
 from common.data import make_loader
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 SIDES = ("a", "b")
@@ -243,7 +243,7 @@ def train_step(batch, model, parallel, optimizer, device):
 
 def main():
     options = parse(make_parser(__doc__))
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     device = set_up(options)
     keras.utils.set_random_seed(options.seed)
     if options.float64:

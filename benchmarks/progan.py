@@ -15,7 +15,7 @@ from torch import nn
 
 from common.clock import Clock
 from common.data import Images, make_loader
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 UPDATES_A_BATCH = 4
@@ -293,7 +293,7 @@ def main():
     )
     parser.add_argument("--full-batches", action="store_true", help="the real ones at any size")
     options = parse(parser)
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     if options.full_batches:
         size = replace(size, batches=SIZES["full"].batches[: len(size.widths)])
     sides = [4 * 2**depth for depth in range(len(size.widths))]

@@ -14,7 +14,7 @@ from torch import nn
 from common.clock import Clock
 from common.data import CLASSES, cifar_loader
 from common.metrics import top1_and_top5
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 
@@ -126,7 +126,7 @@ def main():
     parser = make_parser(__doc__)
     parser.add_argument("--full-depth", action="store_true", help="1,001 layers at any size")
     options = parse(parser)
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     if options.full_depth:
         size = replace(size, units=SIZES["full"].units)
     device = set_up(options, cudnn_benchmark=True)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from common.clock import Clock
-from common.options import make_parser, parse, set_up
+from common.options import make_parser, parse, set_up, sized
 from common.results import Results
 
 DROPOUT = 0.1
@@ -79,7 +79,7 @@ def sequences(size, seed):
 
 def main():
     options = parse(make_parser(__doc__))
-    size = SIZES[options.size]
+    size = sized(SIZES, options)
     device = set_up(options)
     clock, results = Clock(options, device), Results(options)
 

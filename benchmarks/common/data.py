@@ -56,6 +56,6 @@ def make_loader(dataset, batch, options, **settings):
 
 def cifar_loader(size, batches, options, *, train, seed=0):
     """`batches` batches of `size.batch` images, except that the last has `size.last_batch`."""
-    length = (batches - 1) * size.batch + size.last_batch
+    length = (batches - 1) * size.batch + min(size.last_batch, size.batch)
     images = Images(length, size.side, seed=options.seed + 2 * seed + train, augment=train)
     return make_loader(images, size.batch, options, shuffle=train)

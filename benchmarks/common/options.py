@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -42,6 +43,8 @@ def make_parser(description):
     add("--epoch-steps", type=positive, help="steps an epoch (to one past the window; tiny: 7)")
     add("--validation-batches", type=positive, help="batches a validation pass (13; tiny: 5)")
     add("--workers", type=count, help="loader processes (2; tiny: 0)")
+    add("--batch", type=positive, help="samples in a batch, in place of the workload's own")
+    add("--memory", type=float, metavar="GIB", help="let PyTorch use only so much of the GPU")
     add("--seed", type=count, default=0)
     add("--float64", action="store_true", help="double precision throughout, without autocast")
     add("--deterministic", action="store_true", help="deterministic kernels, no cuDNN benchmarking")
@@ -61,6 +64,14 @@ def parse(parser):
     return options
 
 
+def sized(sizes, options):
+    """The size that the options ask for."""
+    size = sizes[options.size]
+    if options.batch and hasattr(size, "batches"):  # one for each resolution
+        return replace(size, batches=(options.batch,) * len(size.batches))
+    return replace(size, batch=options.batch) if options.batch else size
+
+
 def set_up(options, *, cudnn_benchmark=False, rank=0):
     """Seed torch, apply the precision and determinism options, and return the main device."""
     if options.deterministic:
@@ -74,4 +85,7 @@ def set_up(options, *, cudnn_benchmark=False, rank=0):
         return torch.device("cpu")
     device = torch.device("cuda", options.device_ids[rank])
     torch.cuda.set_device(device)
+    if options.memory:
+        whole = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(options.memory * 2**30 / whole, device)
     return device

@@ -13,12 +13,15 @@ from paceline.api import disable, enable, replay, skip, watch  # noqa: E402
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from paceline.parallel.wrapper import DataParallel
+    from paceline.plan.prediction import predict
 
-__all__ = ["DataParallel", "disable", "enable", "replay", "skip", "watch"]
+__all__ = ["DataParallel", "disable", "enable", "predict", "replay", "skip", "watch"]
 __version__ = "0.1.0"
 
 
-def __getattr__(name: str) -> type:
+def __getattr__(name: str) -> object:
     if name == "DataParallel":  # a subclass of torch's, so asking for it imports torch
         return api.data_parallel_class()
+    if name == "predict":
+        return api.predict_function()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -84,6 +84,13 @@ def data_parallel_class() -> type:
     return DataParallel
 
 
+def predict_function() -> object:
+    with OwnImports():
+        from paceline.plan.prediction import predict
+
+    return predict
+
+
 def skip(target: Target) -> Target:
     """Always run a module or a function as written. Also a decorator."""
     with OwnImports():

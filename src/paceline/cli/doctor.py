@@ -1,15 +1,11 @@
 """`paceline doctor`."""
 
-import os
-import shutil
-
 import click
 
 from paceline.cli import gate
 from paceline.cli.outputs import resolve_outputs
-from paceline.cli.scripts import AFTER_DASHES, ScriptCommand, python_arguments
+from paceline.cli.scripts import AFTER_DASHES, ScriptCommand, observed_command
 from paceline.launch.checks import LaunchError
-from paceline.launch.interpreter import python_command
 
 
 @click.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})
@@ -49,8 +45,7 @@ def doctor(
     given = {"--json": json_path, "--html": html_path, "--trace": trace_path}
     outputs = resolve_outputs(given, words[:1])
     try:
-        command = _command(words, is_module, context.meta[AFTER_DASHES])
-        shown = list(words) if command == list(words) else ["python", *["-m"] * is_module, *words]
+        command, shown = observed_command(words, is_module, context.meta[AFTER_DASHES])
         run = supervisor.observe(command, shown, steps)
     except LaunchError as error:
         raise click.UsageError(str(error)) from None
@@ -60,15 +55,3 @@ def doctor(
         say(f"paceline: {reason}\n")
     supervisor.share_fate(status)
     context.exit(status or (gate.STATUS if reason else 0 if is_saved else 2))
-
-
-def _command(words: tuple[str, ...], is_module: bool, after_dashes: bool) -> list[str]:
-    name = words[0]
-    is_program = not name.endswith(".py") and shutil.which(name) is not None
-    if not is_module and is_program and (after_dashes or not os.path.exists(name)):
-        return list(words)
-    if after_dashes and not os.path.exists(name):
-        raise LaunchError(f"command {name!r} was not found")
-    if after_dashes and os.path.isfile(name) and not name.endswith(".py"):
-        raise LaunchError(f"cannot run {name!r}: it is not executable, or needs ./ before its name")
-    return python_command(python_arguments(words, is_module))

@@ -9,12 +9,13 @@ from paceline.cli.compare import compare
 from paceline.cli.demo import demo
 from paceline.cli.doctor import doctor
 from paceline.cli.hardware import hardware
+from paceline.cli.plan import plan
 from paceline.cli.report import report
 from paceline.cli.run import run
 
 
 @click.group(
-    commands=[run, doctor, hardware, report, compare, demo],
+    commands=[run, doctor, plan, hardware, report, compare, demo],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

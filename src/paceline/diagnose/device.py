@@ -21,7 +21,7 @@ def launch_bound(view: View) -> Finding | None:
     return Finding(
         "launch-bound",
         "the GPU waits for Python to launch kernels",
-        view.pace.saving(_graphed),
+        view.pace.saving(graphed),
         _launch_evidence(view),
         _replay_remedy(view, "replays these calls as CUDA graphs"),
     ).at(costliest(view.of("forward", "step")))
@@ -52,7 +52,7 @@ def dataparallel_overhead(view: View) -> Finding | None:
     if facts.replicas < 2:
         return None
     copying = total(view.of("replicate"))
-    saved = copying if view.pace is None else view.pace.saving(_graphed)
+    saved = copying if view.pace is None else view.pace.saving(graphed)
     copies = f"It copies the model for {ms(copying)} a step, and its" if copying else "Its"
     busy = "" if view.gpu_ms is None else f"; the busiest GPU works for {ms(view.gpu_ms)}"
     tuning = " Its threads are new at each call, so `cudnn.benchmark` tunes any convolution anew."
@@ -187,7 +187,7 @@ def _unblocked(stretch: Stretch) -> Stretch:
     return dataclasses.replace(stretch, upload_syncs=0) if stretch.upload_syncs else stretch
 
 
-def _graphed(stretch: Stretch) -> Stretch:
+def graphed(stretch: Stretch) -> Stretch:
     if stretch.activity == "replicate":
         return Stretch("replicate", stretch.site)
     if stretch.activity in COMPUTE or stretch.differentiable:

@@ -7,7 +7,7 @@ from paceline.diagnose.verdict import Finding
 from paceline.diagnose.views import Group, Spend, View, costliest, ms, spell, total
 from paceline.observe.record import Loader
 
-_HANDOVER_MS = 1.5  # to take a ready batch from a worker; measured 1.3 to 2.1 for two tensors
+HANDOVER_MS = 1.5  # to take a ready batch from a worker; measured 1.3 to 2.1 for two tensors
 _SLOWEST_HANDOVER_MS = 8  # the same on an overloaded host, where it was measured at up to 6.2
 _MOST_HANDOVER_SHARE = 1 / 3  # of the step; above it, even an ordinary handover is worth avoiding
 _SHORT_EPOCH_MS = 5000  # in which starting workers again would undo their gain
@@ -72,8 +72,8 @@ def slow_storage(view: View) -> Finding | None:
 
 
 def worker_restart(view: View) -> Finding | None:
-    spends = [spend for spend in view.of("restart") if _restarts(_loader(view, spend))]
-    if not spends or (loader := _loader(view, spends[0])) is None:
+    spends = [spend for spend in view.of("restart") if _restarts(loader_of(view, spend))]
+    if not spends or (loader := loader_of(view, spends[0])) is None:
         return None
     starts = _starts_a_step(view, spends)
     spends += filter(is_stopping_workers, view.of("script"))
@@ -180,16 +180,16 @@ def _proof_of_copies(one: Loader, other: Loader) -> str | None:
 def _waiting(view: View) -> tuple[list[Spend], Loader | None, float]:
     """The waits, the loader of the longest, and what their end would save."""
     spends = [spend for spend in view.of("input") if not _is_ordinary_handover(view, spend)]
-    handovers = _HANDOVER_MS * sum(spend.calls for spend in spends)
+    handovers = HANDOVER_MS * sum(spend.calls for spend in spends)
     for spend in view.of("restart"):  # without workers to start, it is the sampler's time
-        loader = _loader(view, spend)
+        loader = loader_of(view, spend)
         if loader is not None and not loader.workers:
             spends.append(spend)
     if not spends:
         return [], None, 0.0
     spends.sort(key=lambda spend: -spend.ms)
     saved = min(view.saving(spends), max(0.0, total(spends) - handovers))
-    return spends, _loader(view, spends[0]), saved
+    return spends, loader_of(view, spends[0]), saved
 
 
 def _is_handover(view: View, spend: Spend) -> bool:
@@ -197,7 +197,7 @@ def _is_handover(view: View, spend: Spend) -> bool:
 
     A mean would not do: loaders over one class of dataset share their workers' figures.
     """
-    loader = _loader(view, spend)
+    loader = loader_of(view, spend)
     if loader is None or not loader.workers or not loader.batches:
         return False
     return loader.fetch_ms < 0.5 * spend.ms * view.phase.steady_steps
@@ -221,7 +221,7 @@ def _costly_handover(loader: Loader, spends: list[Spend], saved: float) -> Findi
     ).at(costliest(spends))
 
 
-def _loader(view: View, spend: Spend) -> Loader | None:
+def loader_of(view: View, spend: Spend) -> Loader | None:
     loaders = [each for each in view.rank.loaders if each.dataset == spend.detail]
     trains = view.phase.kind == "training"
     return max(loaders, key=lambda x: (x.site == spend.site, x.trains == trains), default=None)
@@ -260,7 +260,7 @@ def _batch_ms(loader: Loader) -> float:
 
 def _workers_needed(view: View, loader: Loader, spends: list[Spend]) -> int:
     batches = max(1.0, sum(spend.calls for spend in spends))
-    rest_ms = max(view.step_ms - total(spends), view.gpu_ms or 0.0, _HANDOVER_MS)
+    rest_ms = max(view.step_ms - total(spends), view.gpu_ms or 0.0, HANDOVER_MS)
     return min(64, max(loader.workers + 1, math.ceil(_batch_ms(loader) * batches / rest_ms)))
 
 

@@ -1,7 +1,7 @@
 """What a reader must know beside the findings: how the run ended, and what was not seen."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from paceline.diagnose.views import Group, ms, recurring_ms, spell, total
 from paceline.observe.record import Rank, Run
@@ -13,9 +13,16 @@ _MUCH_PYTHON = 0.1  # of the step
 
 
 def about(run: Run, groups: list[Group], unprofiled: list[str]) -> list[str]:
+    hints = [*_inference(groups), *_python_in_forward(groups), *_hints(run, groups)]
+    return about_seeing(run, groups, unprofiled) + sentences(hints)
+
+
+def about_seeing(run: Run, groups: list[Group], unprofiled: Sequence[str] = ()) -> list[str]:
     gaps = [gap for rank in run.ranks for gap in rank.gaps]
-    notes = [*_endings(run), *run.problems, *_unseen(run, groups, unprofiled), *gaps]
-    notes += [*_inference(groups), *_python_in_forward(groups), *_hints(run, groups)]
+    return sentences([*_endings(run), *run.problems, *_unseen(run, groups, unprofiled), *gaps])
+
+
+def sentences(notes: Iterable[str]) -> list[str]:
     return [note[0].upper() + note[1:] + "." for note in dict.fromkeys(notes) if note]
 
 
@@ -54,7 +61,7 @@ def _status(status: int) -> str:
     return f"by {names.get(-status, f'signal {-status}')}{hint}"
 
 
-def _unseen(run: Run, groups: list[Group], unprofiled: list[str]) -> Iterator[str]:
+def _unseen(run: Run, groups: list[Group], unprofiled: Sequence[str]) -> Iterator[str]:
     if not run.ranks:
         yield (
             "no process called a torch module, took a backward pass or read a DataLoader. "

@@ -5,6 +5,7 @@ Every Python process under `paceline doctor` loads this at start-up, so it impor
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from time import perf_counter
@@ -22,13 +23,17 @@ _MODULES = ("torch", "keras", "paceline.replay.engine")
 
 
 class Activation:
-    def __init__(self, folder: str, limit: int | None) -> None:
+    def __init__(self, folder: str, limit: int | None, sizes: bool = False) -> None:
+        """`sizes` adds what `paceline plan` measures."""
         self.installation: Installation | None = None
+        self._sizes = sizes
         self._folder, self._limit, self._began = folder, limit, perf_counter()
         self._watcher = ImportWatcher(_MODULES, self._after_import)
 
     def start(self) -> None:
         _active.add(self)
+        if self._sizes:  # before any of the script's handlers, so it runs after them all
+            atexit.register(self._at_exit)
         self._watcher.start()
         self._after_import()
 
@@ -37,6 +42,10 @@ class Activation:
         self._watcher.stop()
         if self.installation is not None:
             self.installation.remove()
+
+    def _at_exit(self) -> None:
+        if self.installation is not None:
+            self.installation.after_exit_handlers()
 
     def _after_import(self) -> None:
         """This runs inside the script's `import` statement, which must not fail because of it."""
@@ -47,7 +56,9 @@ class Activation:
                 from paceline.observe.probes.install import Installation
 
                 if self.installation is None:
-                    self.installation = Installation(self._folder, self._limit, self._began)
+                    self.installation = Installation(
+                        self._folder, self._limit, self._began, self._sizes
+                    )
                 for module in filter(self._watcher.is_imported, _MODULES):
                     self.installation.cover(module)
             tracebacks.rewrap_hooks()
@@ -69,12 +80,12 @@ def is_active() -> bool:
     return bool(_active)
 
 
-def encode(folder: str, limit: int | None) -> str:
-    return f"{limit or 0}:{folder}"
+def encode(folder: str, limit: int | None, sizes: bool) -> str:
+    return f"{limit or 0}:{sizes:d}:{folder}"
 
 
 def start_from_environment() -> None:
-    limit, _, folder = os.environ.get(HANDOVER, "").partition(":")
+    limit, sizes, folder = os.environ[HANDOVER].split(":", 2)
     if os.path.isdir(folder):  # a process may outlive its doctor
         tracebacks.wrap_hooks()
-        Activation(folder, int(limit) or None).start()
+        Activation(folder, int(limit) or None, sizes == "1").start()

@@ -18,13 +18,23 @@ from paceline.observe.record import Run
 from paceline.report import live
 
 _PERIOD_S = 1.0
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def observe(command: Sequence[str], shown: Sequence[str], limit: int | None) -> Run:
-    """`shown` is the command as the report will give it."""
+def observe(
+    command: Sequence[str],
+    shown: Sequence[str],
+    limit: int | None,
+    sizes: bool = False,
+    one_gpu: bool = False,
+) -> Run:
+    """`shown` is the command as the report will give it. `sizes` adds what a plan needs."""
     family = Family()
     with tempfile.TemporaryDirectory(prefix="paceline-", ignore_cleanup_errors=True) as folder:
-        family.start(command, _environment(folder, limit))
+        environment = _environment(folder, limit, sizes)
+        if one_gpu:
+            environment[_VISIBLE] = environment.get(_VISIBLE, "0").partition(",")[0]
+        family.start(command, environment)
         monitor = Monitor()
         try:
             status = _attend(family, monitor, folder)
@@ -57,9 +67,9 @@ def share_fate(status: int) -> None:
     os.kill(os.getpid(), -status)
 
 
-def _environment(folder: str, limit: int | None) -> dict[str, str]:
+def _environment(folder: str, limit: int | None, sizes: bool) -> dict[str, str]:
     environment, _ = booting_environment()
-    environment[observing.HANDOVER] = observing.encode(folder, limit)
+    environment[observing.HANDOVER] = observing.encode(folder, limit, sizes)
     # Only NCCL's log says which way it sends. A user's own settings for that log stand.
     if not any(name.startswith("NCCL_DEBUG") for name in environment):
         log = os.path.join(folder, f"%h-%p{spool.NCCL_LOG}")

@@ -12,6 +12,7 @@ from paceline.launch import ranks
 from paceline.observe import sites
 from paceline.observe.record import Device, Facts, Rank
 from paceline.observe.sites import Where
+from paceline.observe.sizing.record import Weights
 from paceline.replay import compat
 
 # The only variables that a saved run holds.
@@ -31,6 +32,8 @@ class Setup:
     parameters: int = 0
     gradient_bytes: int = 0
     tensor_counts: set[int] = field(default_factory=set)
+    models: dict[str, Weights] = field(default_factory=dict)
+    optimizers: dict[str, float | None] = field(default_factory=dict)
     gpus: set[int] = field(default_factory=set)  # that compute
     replicas: int = 1
     replicated_at: Where | None = None
@@ -65,6 +68,8 @@ class Setup:
             parameters=self.parameters,
             gradient_bytes=self.gradient_bytes,
             tensor_counts=sorted(self.tensor_counts),
+            models=dict(self.models),
+            optimizers=dict(self.optimizers),
             replicas=self.replicas,
             replicated_at=sites.site(self.replicated_at),
             backend=self.backend,

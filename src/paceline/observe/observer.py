@@ -22,6 +22,7 @@ from paceline.observe.record import Cores, Loader, Rank
 from paceline.observe.retention import Graphs
 from paceline.observe.sampler import Sampler
 from paceline.observe.steps import Finder, Key, Step
+from paceline.observe.tally import Tally
 from paceline.observe.timeline import Timeline
 from paceline.observe.waits import Waits
 
@@ -111,7 +112,7 @@ class Observer:
         self._close(step)
         self.calls_in_a_row = 0
         tally = self.phases.latest
-        disturbs = self.profiling.after_step(step, None if self.phases.is_between else tally)
+        disturbs = self._examine(step, None if self.phases.is_between else tally)
         self.timeline.step.profiled = disturbs
         self.timeline.step.prepaid = step.exhausted and step.batches > 0
         if self._is_enough():
@@ -133,6 +134,10 @@ class Observer:
         if self.is_on and self.rank.pid == os.getpid():
             self.guard(self._finish)
         self._switch_off()
+
+    def _examine(self, step: Step, tally: Tally | None) -> bool:
+        """Start or stop looking closely. Returns whether the next step is unfit to be timed."""
+        return self.profiling.after_step(step, tally)
 
     def _close(self, step: Step) -> None:
         self.finder.note_end(step)
@@ -229,6 +234,10 @@ class Observer:
         rank.retention = self.graphs.found
         rank.gaps = [*self.profiling.gaps, *self.setup.gaps]
         rank.wall_ms = 1000 * (perf_counter() - self.origin)
+        self._write()
+
+    def _write(self) -> None:
+        rank, phases = self.rank, self.phases
         index = {id(tally): at for at, tally in enumerate(phases.tallies)}
         windows = {index[tally]: stem for tally, stem in self.profiling.stems.items()}
         latest = index.get(id(phases.latest))

@@ -49,6 +49,14 @@ class Profiling:
             self._start(tally, sum(step.spent.values()))
         return self._open is not None
 
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    def recover(self, tally: Tally) -> None:
+        """Workers have had time to fill their queues, which would hide a wait for them."""
+        self._recovering = min(8, self._setup.prefetched) if tally.waits_for_input() else 0
+
     def is_done_with(self, tallies: Sequence[Tally]) -> bool:
         return self._tries >= _MOST_WINDOWS or any(id(tally) in self.stems for tally in tallies)
 
@@ -120,8 +128,7 @@ class Profiling:
             return
         if keep and window.marks.ends:
             self.stems[id(tally)] = stem
-        # Workers have had time to fill their queues, which would hide a wait for them.
-        self._recovering = min(8, self._setup.prefetched) if tally.waits_for_input() else 0
+        self.recover(tally)
 
     def _forgo(self, reason: str) -> None:
         self._tries = _MOST_WINDOWS

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paceline.hardware.record import Machine
+from paceline.observe.sizing.record import Sizing, Weights
 
 Activity = Literal[
     "input",  # waiting for a batch in mid-epoch
@@ -160,6 +161,7 @@ class Phase:
     extra_site: Site | None = None
     window: Window | None = None
     gpu_clock: GpuClock | None = None
+    sizing: Sizing | None = None  # only under `paceline plan`
 
     @property
     def steps(self) -> int:
@@ -242,6 +244,8 @@ class Facts:
     parameters: int = 0
     gradient_bytes: int = 0
     tensor_counts: list[int] = field(default_factory=list)  # that a loop over weights would make
+    models: dict[str, Weights] = field(default_factory=dict)  # the largest of each class called
+    optimizers: dict[str, float | None] = field(default_factory=dict)  # by class: its first rate
     replicas: int = 1  # of a DataParallel
     replicated_at: Site | None = None
     backend: str | None = None  # that carries the gradients: "nccl", "gloo"...

@@ -9,6 +9,7 @@ from collections import Counter
 from paceline.observe import sites
 from paceline.observe.backlog import LapSums
 from paceline.observe.record import COMPUTE, Cost, Kind, Phase, once_ms
+from paceline.observe.sizing.record import Sizing
 from paceline.observe.steps import Key, Step, Wait
 
 _OPENING = 32  # steps that are kept whole, since warm-up shows only against later ones
@@ -113,6 +114,7 @@ class Tally:
         self.usual_steps = 0  # with `shapes`
         self.own_ms = 0.0  # Paceline's, between steps
         self.costs = Costs()
+        self.sizing: Sizing | None = None
         self._phase = Phase(kind)
         self._opening: list[Step] | None = []
         self._batches: Counter[int] = Counter()
@@ -161,7 +163,7 @@ class Tally:
 
     def phase(self) -> Phase:
         tally = self.settled()
-        phase = dataclasses.replace(tally._phase, costs=tally.costs.listed())
+        phase = dataclasses.replace(tally._phase, costs=tally.costs.listed(), sizing=self.sizing)
         phase.profiled_ms += self.own_ms
         phase.gpu_clock = tally._laps.clock()
         phase.waits = {at: wait.ms for at, wait in tally._waits.items() if not wait.outstanding}

@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import FrameType
@@ -124,6 +124,24 @@ class OpenWindow:
         at = sites.users_frame(frame.f_back) if event == "return" else frame
         self.marks.events.append((perf_counter(), self._span[0], sites.of(at), event == "line"))
         return self._on_line
+
+
+def kernels_ms(function: Callable[[], None]) -> float:
+    """How long a call keeps the GPU busy."""
+    with _quietly():
+        with cupti.allowed_to_detach(True):
+            profiler = torch.autograd.profiler.profile(
+                use_kineto=True, use_device="cuda", use_cpu=False
+            )
+            profiler.__enter__()
+        try:
+            function()
+        finally:
+            with cupti.detaching(True):
+                profiler.__exit__(None, None, None)
+    results: Any = profiler.kineto_results
+    on_gpu = (e for e in results.events() if e.device_type().name == "CUDA")
+    return float(sum(event.duration_ns() for event in on_gpu)) / 1e6
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from types import CodeType
@@ -296,6 +297,12 @@ NEXT_INDEX = "_next_index"  # its method that draws the indices of a batch
 FETCHERS: tuple[Any, ...] = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 DDP_BROADCAST = "_distributed_broadcast_coalesced"
 PREPARE_PROFILER = "_prepare_trace"  # of the class that every kind of torch profiler comes to
+FILE_WRITER = (_C, "PyTorchFileWriter")  # with which `torch.save` opens a file, unseen by Python
+
+
+def has_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
 
 
 def is_profiling() -> bool:

@@ -82,7 +82,7 @@ def step_times(grid: Sequence[Column], ranks: Sequence[Rank]) -> Chart | None:
     worsts = [column.worst_ms for column in grid]
     steady = [p.steady_ms / p.steady_steps for r in ranks for p in r.phases if p.steady_steps]
     usual = max(steady or means)
-    y_ticks, top = _scale(max(ms for ms in [usual, *means, *worsts] if ms <= _HEADROOM * usual))
+    y_ticks, top = scale(max(ms for ms in [usual, *means, *worsts] if ms <= _HEADROOM * usual))
     over = [column for column in grid if column.worst_ms > top]
     clipped = [
         Tick(_x(grid, (c.first + c.end) / 2), f"{words.duration(c.worst_ms / 1000)} {_steps(c)}")
@@ -104,7 +104,7 @@ def memory(grid: Sequence[Column], read: Callable[[Column], int]) -> Chart | Non
     if not seen:
         return None
     unit, name = (2**30, "GiB") if max(seen) >= 2**30 else (2**20, "MiB")
-    y_ticks, top = _scale(max(seen) / unit)
+    y_ticks, top = scale(max(seen) / unit)
     line = _path(grid, [read(column) / unit or None for column in grid], top)
     caption = f"{name}, by step number. It ended at {words.size(seen[-1])}."
     return Chart({"mean": line}, _x_ticks(grid), y_ticks, [], [], caption)
@@ -136,7 +136,7 @@ def _interval(span: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10, 20) if 5 * power * factor >= span)
 
 
-def _scale(highest: float) -> tuple[list[Tick], float]:
+def scale(highest: float) -> tuple[list[Tick], float]:
     span = max(1.05 * highest, 0.005)
     interval = _interval(span)
     ticks = math.ceil(span / interval)

@@ -49,6 +49,8 @@ def _of_rank(rank: Rank) -> Iterator[str]:
             yield f"phases[{at}] has steady steps that took no time"
         if phase.window is not None and not phase.window.steps:
             yield f"phases[{at}].window has no steps"
+        if phase.sizing is not None and not all(each.scale for each in phase.sizing.trials):
+            yield f"phases[{at}].sizing has a trial without samples"
     for at, each in enumerate(rank.bins):
         if each.phase >= len(rank.phases):
             yield f"bins[{at}].phase is {each.phase}, and there is no such phase"

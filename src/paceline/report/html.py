@@ -16,7 +16,7 @@ def write(path: str, run: Run, verdict: Verdict) -> None:
     saved.write_text(path, render(run, verdict))
 
 
-def render(run: Run, verdict: Verdict) -> str:
+def fill(template: str, run: Run, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("paceline.report"),
         autoescape=True,
@@ -25,15 +25,19 @@ def render(run: Run, verdict: Verdict) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    common = {"run": run, "words": words, "version": __version__}
+    return environment.get_template(template).render(
+        common, command=shlex.join(run.command), **values
+    )
+
+
+def render(run: Run, verdict: Verdict) -> str:
     grid = charts.columns(run)
-    template = environment.get_template("report.html")
-    return template.render(
-        run=run,
+    return fill(
+        "report.html",
+        run,
         verdict=verdict,
-        words=words,
         page=page,
-        version=__version__,
-        command=shlex.join(run.command),
         several=words.has_several_ranks(run),
         ranks={rank.rank: rank for rank in run.ranks},
         colours=page.phase_colours(run, verdict),

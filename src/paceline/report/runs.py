@@ -3,21 +3,23 @@
 import contextlib
 import json
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from paceline.diagnose.doctor import diagnose
 from paceline.diagnose.verdict import Verdict
+from paceline.hardware.record import Machine
 from paceline.observe.merge import merge, same_job
 from paceline.observe.record import Run
 from paceline.report import lock, saved
 from paceline.report.consistency import problems
 from paceline.report.terminal import printable
 
-KIND = "doctor"
+KIND, PLAN_KIND = "doctor", "plan"
 MOST_BYTES = 256 * 2**20
 _FOREIGN = "it was not saved by `paceline doctor --json`"
+Record = TypeVar("Record")
 
 
 class RunFileError(Exception):
@@ -66,6 +68,20 @@ def load(path: str) -> Run:
         ) from None
 
 
+def load_machine(path: str) -> Machine:
+    """From the file of `paceline hardware --json`."""
+    foreign = "it was not saved by `paceline hardware --json`"
+    try:
+        content = _parse(_read(path), foreign)
+        _check_kind(content, ("hardware",), foreign)
+        machine = _converted(content, "machine", Machine)
+        if problem := next(problems(Run([], 0, [], [machine])), None):
+            raise _Refused(f"it is inconsistent: {problem.replace('run.machines[0]', 'machine')}")
+    except _Refused as reason:
+        raise RunFileError(f"cannot read hardware {path!r}: {printable(str(reason))}") from None
+    return machine
+
+
 def diagnose_loaded(run: Run) -> Verdict:
     """An edited file can pass `load` with figures that no machine gives, such as a clock of 0."""
     try:
@@ -88,7 +104,7 @@ def _read(path: str) -> bytes:
     return content
 
 
-def _parse(content: bytes) -> object:
+def _parse(content: bytes, foreign: str = _FOREIGN) -> object:
     if not content or content.isspace():
         raise _Refused("it is empty")
     try:
@@ -98,37 +114,45 @@ def _parse(content: bytes) -> object:
         if error.doc.lstrip().startswith("{") and '"schema"' in error.doc:
             where = f"line {error.lineno}, column {error.colno}"
             raise _Refused(f"it is truncated or damaged: the JSON breaks at {where}") from None
-        raise _Refused(f"it is not JSON, or is truncated; {_FOREIGN}") from None
+        raise _Refused(f"it is not JSON, or is truncated; {foreign}") from None
     except UnicodeDecodeError:
-        raise _Refused(f"it is not JSON text; {_FOREIGN}") from None
+        raise _Refused(f"it is not JSON text; {foreign}") from None
     except ValueError:
-        raise _Refused(f"it holds a number that is too long; {_FOREIGN}") from None
+        raise _Refused(f"it holds a number that is too long; {foreign}") from None
     except RecursionError:
-        raise _Refused(f"it is nested too deeply; {_FOREIGN}") from None
+        raise _Refused(f"it is nested too deeply; {foreign}") from None
 
 
 def _record(content: Any) -> Run:
+    if isinstance(content, dict) and "regions" in content and content.get("schema") == saved.SCHEMA:
+        raise _Refused("it is from `paceline run --report`; save one with `paceline doctor --json`")
+    _check_kind(content, (KIND, PLAN_KIND), _FOREIGN)
+    run = _converted(content, "run", Run)
+    if problem := next(problems(run), None):
+        raise _Refused(f"it is inconsistent: {problem}")
+    run.ranks.sort(key=lambda rank: rank.rank)
+    return run
+
+
+def _check_kind(content: Any, kinds: tuple[str, ...], foreign: str) -> None:
     if not isinstance(content, dict):
-        raise _Refused(_FOREIGN)
+        raise _Refused(foreign)
     if type(content.get("schema")) is not int:
         damaged = 'it is damaged: its "schema" is not written as an integer'
-        raise _Refused(damaged if content.get("kind") == KIND else _FOREIGN)
+        raise _Refused(damaged if content.get("kind") in kinds else foreign)
     if content["schema"] > saved.SCHEMA:
         raise _Refused(
             f"its schema, {content['schema']!s:.20}, is newer than this version's, {saved.SCHEMA};"
             " upgrade Paceline"
         )
-    if "regions" in content:
-        raise _Refused("it is from `paceline run --report`; save one with `paceline doctor --json`")
-    if content["schema"] != saved.SCHEMA or content.get("kind") != KIND:
-        raise _Refused(_FOREIGN)
-    if "run" not in content:
-        raise _Refused('it is damaged: its record, "run", is missing')
+    if content["schema"] != saved.SCHEMA or content.get("kind") not in kinds:
+        raise _Refused(foreign)
+
+
+def _converted(content: Any, key: str, kind: type[Record]) -> Record:
+    if key not in content:
+        raise _Refused(f'it is damaged: its record, "{key}", is missing')
     try:
-        run = msgspec.convert(content["run"], Run, str_keys=True)
+        return msgspec.convert(content[key], kind, str_keys=True)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise _Refused(f"it is damaged: {str(error).replace('`$', '`run'):.200}") from None
-    if problem := next(problems(run), None):
-        raise _Refused(f"it is inconsistent: {problem}")
-    run.ranks.sort(key=lambda rank: rank.rank)
-    return run
+        raise _Refused(f"it is damaged: {str(error).replace('`$', f'`{key}'):.200}") from None

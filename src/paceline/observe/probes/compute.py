@@ -22,6 +22,7 @@ from paceline.replay.patches import Function, Patches
 
 _IN_GAP = ("script",)
 _IN_GAP_OR_MODEL = ("script", "forward")  # a module may hold a whole training step
+_MOST_OPTIMIZERS = 8
 _MOST_CALLS = 12  # in a row, after which the rest are one span: a probe costs microseconds
 
 
@@ -199,7 +200,15 @@ class Compute(Probes):
         return end
 
     def _new_optimizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:
-        return lambda _: self.observer.note_set_up()
+        def end(result: Any) -> None:
+            self.observer.note_set_up()
+            groups = getattr(args[0], "param_groups", None)  # which Keras's lack
+            rate = groups[0].get("lr") if groups else kwargs.get("learning_rate")
+            is_usable = isinstance(rate, int | float) and 0 < rate < 1e6  # not a schedule
+            if len(known := self.observer.setup.optimizers) < _MOST_OPTIMIZERS:
+                known.setdefault(type(args[0]).__name__, float(rate or 0) if is_usable else None)
+
+        return end
 
     def _update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         if not self._may_work():

@@ -10,15 +10,16 @@ from paceline.observe.probes.chores import Chores
 from paceline.observe.probes.compute import Compute
 from paceline.observe.probes.exchange import Exchange
 from paceline.observe.probes.loaders import Loaders
+from paceline.observe.sizing.observer import SizingCompute, SizingObserver
 from paceline.observe.window import OpenWindow
 from paceline.replay.patches import Patches
 
 
 class Installation:
-    def __init__(self, folder: str, limit: int | None, began: float) -> None:
-        self.observer = Observer(folder, limit, began)
+    def __init__(self, folder: str, limit: int | None, began: float, sizes: bool = False) -> None:
+        self.observer = (SizingObserver if sizes else Observer)(folder, limit, began)
         self._patches = Patches()
-        self._compute = Compute(self.observer, self._patches)
+        self._compute = (SizingCompute if sizes else Compute)(self.observer, self._patches)
         self._chores = Chores(self.observer, self._patches)
         self._covered: set[str] = set()
         _installations.add(self)
@@ -37,6 +38,10 @@ class Installation:
             self._chores.install_keras()
         else:
             self._compute.install_replay()
+
+    def after_exit_handlers(self) -> None:
+        if isinstance(self.observer, SizingObserver):
+            self.observer.guard(self.observer.try_other_batches)
 
     def remove(self) -> None:
         self.observer.finish()

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from paceline.observe.facts import Setup
+from paceline.observe.sizing.record import Weights
 from paceline.replay import compat
 
 _LOOKS = 3  # Keras and lazy modules get their weights in their first call
-_MOST_MODELS = 4096
+_MOST_MODELS, _MOST_CLASSES = 4096, 32
 
 
 def tensors_in(value: Any, most: int = 1, depth: int = 4) -> list[Any]:
@@ -34,6 +36,19 @@ def tensors_in(value: Any, most: int = 1, depth: int = 4) -> list[Any]:
         if len(found) >= most or position >= 16:
             break
     return found
+
+
+def weights_of(module: nn.Module) -> Weights:
+    weights = list(nn.Module.parameters(module))
+    every = [each for each in (*weights, *nn.Module.buffers(module)) if not is_lazy(each)]
+    trained = [each for each in every if each.requires_grad]
+    norms = [each for each in nn.Module.modules(module) if isinstance(each, nn.SyncBatchNorm)]
+    syncing = sum(each.training for each in norms)
+    return Weights(_bytes(every), len(weights), _bytes(trained), len(trained), syncing)
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors)
 
 
 class Layouts:
@@ -97,15 +112,19 @@ class Models:
             is_unbuilt = vars(module).get("built") is False
             is_quantized = any(".quantized" in type(part).__module__ for part in module.modules())
             return is_unbuilt or is_quantized or isinstance(module, torch.jit.ScriptModule)
-        if any(map(nn.parameter.is_lazy, weights)):
+        if any(map(is_lazy, weights)):
             return True
-        setup, trained = self._setup, [weight for weight in weights if weight.requires_grad]
+        setup, seen, name = self._setup, weights_of(module), type(module).__name__
+        known = setup.models.get(name)
+        if seen.bytes > known.bytes if known else len(setup.models) < _MOST_CLASSES:
+            setup.models[name] = seen
         buffers = sum(1 for _ in nn.Module.buffers(module))
         if len(setup.tensor_counts) < 32:
-            setup.tensor_counts |= {len(weights), len(trained), len(weights) + buffers} - {0}
+            setup.tensor_counts |= {seen.tensors, seen.trained_tensors, seen.tensors + buffers} - {
+                0
+            }
         if (count := sum(weight.numel() for weight in weights)) > setup.parameters:
-            setup.parameters = count
-            setup.gradient_bytes = sum(each.numel() * each.element_size() for each in trained)
+            setup.parameters, setup.gradient_bytes = count, seen.trained_bytes
         setup.gpus |= {weight.get_device() for weight in weights if weight.is_cuda}
         setup.is_compiled |= any(map(compat.is_compiled, (module, *module.children())))
         return True

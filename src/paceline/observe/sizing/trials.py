@@ -1,0 +1,111 @@
+"""Time a phase's model calls at other batch sizes, once the script has no more use for them."""
+
+import contextlib
+import gc
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+
+import psutil
+import torch
+from torch import nn
+
+from paceline.observe import window
+from paceline.observe.sizing.calls import KeptCall, results_in
+from paceline.observe.sizing.quarantine import Refused
+from paceline.observe.sizing.record import Calls, Sizing, Trial
+
+_SCALES = (1, 2, 4, 1 / 2, 1 / 4, 8, 1 / 8, 16)  # the most useful first, in case time runs out
+_HOST_SHARE = 0.25  # of its free memory; a host that runs out kills a process, and raises nothing
+_CPU_TIMINGS, _CPU_ENOUGH_S = 5, 0.5
+
+
+def run(
+    sizing: Sizing, kept: Sequence[tuple[KeptCall, Calls]], on_gpu: bool, seconds: float
+) -> Iterator[None]:
+    """Add to `sizing`, and yield whenever there is something new to save."""
+    deadline, too_large = perf_counter() + seconds, float("inf")
+    if not kept:
+        sizing.gaps.append("no other batch was tried: no model was called with a batch of tensors")
+        yield
+    for scale in _SCALES if kept else ():
+        if scale >= too_large or any((call.batch * scale) % 1 for call, _ in kept):
+            continue
+        if perf_counter() > deadline or not (on_gpu or _host_has_room(sizing, scale)):
+            continue
+        try:
+            times = (
+                calls.count * _ms(call, int(call.batch * scale), on_gpu) for call, calls in kept
+            )
+            sizing.trials.append(Trial(scale, sum(times)))
+        except (Exception, SystemExit) as error:
+            if not _is_out_of_memory(error):
+                sizing.gaps.append(f"the model failed at {scale:g} times its batch{_why(error)}")
+                deadline = deadline if scale < 1 else 0.0  # a small batch may not divide as needed
+            else:
+                sizing.trials.append(Trial(scale, None))
+                too_large = scale
+        gc.collect()
+        torch.cuda.empty_cache()
+        yield
+
+
+def _ms(call: KeptCall, batch: int, on_gpu: bool) -> float:
+    forward = call.prepare(batch)
+
+    def both_ways() -> None:
+        if results := results_in(forward()):
+            torch.autograd.backward(results, [torch.full_like(each, 1e-3) for each in results])
+        for weight in nn.Module.parameters(call.module):
+            weight.grad = None
+
+    with _state_restored(call.module):
+        both_ways()  # which may search for kernels
+        return window.kernels_ms(both_ways) if on_gpu else _host_ms(both_ways)
+
+
+def _host_ms(function: Callable[[], None]) -> float:
+    seconds: list[float] = []
+    while len(seconds) < _CPU_TIMINGS and sum(seconds) < _CPU_ENOUGH_S:
+        began = perf_counter()
+        function()
+        seconds.append(perf_counter() - began)
+    return 1000 * statistics.median(seconds)
+
+
+@contextlib.contextmanager
+def _state_restored(module: nn.Module) -> Iterator[None]:
+    """For the sake of a finalizer or a daemon thread, which can outlast every exit handler."""
+    weights = list(nn.Module.parameters(module))
+    gradients = [(weight, weight.grad) for weight in weights]
+    # Keras keeps its moving statistics in weights that are not trained.
+    written = [*nn.Module.buffers(module), *(each for each in weights if not each.requires_grad)]
+    values = [(each, each.to("cpu", copy=True)) for each in written]
+    for weight in weights:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+        for tensor, value in values:
+            tensor.data.copy_(value)
+
+
+def _host_has_room(sizing: Sizing, scale: float) -> bool:
+    more_bytes = sizing.peak_bytes(scale) - sizing.peak_bytes(1)
+    is_known = bool(sizing.footprints) or scale <= 1
+    return is_known and more_bytes < _HOST_SHARE * psutil.virtual_memory().available
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_named or any(each in str(error) for each in words)
+
+
+def _why(error: BaseException) -> str:
+    if isinstance(error, Refused):
+        return f": it writes a file or reaches outside its process ({error}), which was refused"
+    first_line = str(error).strip().partition("\n")[0]
+    return f" ({type(error).__name__}: {first_line:.120})"

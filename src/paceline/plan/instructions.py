@@ -1,0 +1,141 @@
+"""Put a recommendation into words: why, what to change in the script, and how to start it."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator
+
+from paceline.diagnose import loading
+from paceline.diagnose.views import spell
+from paceline.plan.job import Job
+from paceline.plan.model import Bottleneck
+from paceline.plan.record import Row
+
+LIMITS: dict[Bottleneck, str] = {
+    "gpu": "the GPU's own work",
+    "host": "Python launching kernels",
+    "cpu": "the processor's own work",
+    "loader": "the loader",
+    "link": "the link between GPUs",
+    "network": "the network",
+    "latency": "many small collectives",
+    "bookkeeping": "DDP's work on each gradient",
+    "stragglers": "waiting for the slowest rank",
+    "replication": "the host's work on each replica",
+    "gil": "replicas sharing the GIL",
+}
+# Goyal et al. (2017) for the first; Malladi et al. (2022) and You et al. (2019) for the second.
+_LINEAR = re.compile(r"sgd|lars", re.IGNORECASE)
+_SQUARE_ROOT = re.compile(r"adam|rmsprop|adagrad|adafactor|lamb", re.IGNORECASE)
+_VALUED_OPTIONS = ("--report", "--skip", "--replay", "--replicas")  # of `paceline run`
+
+
+def uses_data_parallel(job: Job) -> bool:
+    facts = job.view.rank.facts
+    return facts.replicas > 1 or "DataParallel" in facts.models
+
+
+def uses_ddp(job: Job) -> bool:
+    return job.view.rank.facts.ddp_at is not None
+
+
+def reason(chosen: Row, beyond: Row | None) -> str:
+    sentences = []
+    if chosen.gpus > 1:
+        sentences.append(f"Each GPU does {chosen.efficiency:.0%} of what it could do alone.")
+    if beyond is not None:
+        sentences.append(
+            f"{beyond.gpus:,} GPUs would reach {beyond.samples_per_s:,.0f} samples a second, each "
+            f"doing {beyond.efficiency:.0%} of what one can; the limit is "
+            f"{LIMITS[beyond.bottleneck]}."
+        )
+    elif chosen.gpus == 1:
+        sentences.append("No more GPUs were asked about that this batch and data set could use.")
+    return " ".join(sentences)
+
+
+def learning_rate(job: Job, chosen: Row) -> str:
+    if not job.trains:
+        return "Nothing is trained in this phase."
+    factor, rules = chosen.total_batch / job.total_batch, []
+    for name, rate in (job.view.rank.facts.optimizers or {"the optimizer": None}).items():
+        if _LINEAR.search(name):
+            rule, by = "in proportion to the total batch, with a warm-up", factor
+        elif _SQUARE_ROOT.search(name):
+            rule, by = "by the square root of the total batch's growth", math.sqrt(factor)
+        else:
+            rules.append(f"No rule is known for {name}: tune the rate again if the batch changes.")
+            continue
+        values = f", from {rate:.3g} to {rate * by:.3g}" if rate else ""
+        change = "keep it here" if factor == 1 else f"here {by:.3g} times{values}"
+        rules.append(f"Scale {name}'s {rule}: {change}.")
+    return " ".join(rules)
+
+
+def changes(job: Job, chosen: Row) -> Iterator[str]:
+    has_ranks = _has_ranks(job, chosen)
+    if has_ranks and not uses_ddp(job):
+        yield "Wrap the model in `DistributedDataParallel`, with a `DistributedSampler`."
+    elif chosen.gpus > 1 and not has_ranks and not uses_data_parallel(job):
+        yield "Wrap the model in `nn.DataParallel`."
+    if job.view.phase.batch:
+        wanted = chosen.batch_per_gpu if has_ranks else chosen.total_batch
+        fate = (
+            "Each rank loads that many, so the GPUs multiply it" if has_ranks else "GPUs split it"
+        )
+        fate = f" {fate}." * (chosen.gpus > 1)
+        if wanted != (now := job.view.phase.batch):
+            yield f"Give a step {wanted:,} samples, in place of {now:,}.{fate}"
+        elif fate:
+            yield f"Keep a step's {now:,} samples.{fate}"
+    if job.supply is not None and chosen.workers != job.supply.workers:
+        loader = loading.loader_of(job.view, job.view.of("input")[0])
+        where = f" at {spell(loader.made_at)}" if loader and loader.made_at else ""
+        name = "workers" if loader and loader.by_keras else "num_workers"
+        yield f"Set `{name}={chosen.workers}`{where} (it is {job.supply.workers} now)."
+
+
+def warnings(job: Job, chosen: Row, largest: int | None) -> Iterator[str]:
+    if largest == 0:
+        yield "Not even the smallest batch fits this card."
+    elif chosen.total_batch < job.total_batch:
+        passes = -(-job.total_batch // chosen.total_batch)
+        keep = f" To keep it, accumulate gradients over {passes} passes." * job.trains
+        yield f"The script's batch of {job.total_batch:,} does not fit this card.{keep}"
+    if not job.trains:
+        return
+    if chosen.total_batch > job.total_batch:
+        yield "A larger batch can cost accuracy, even with the rate scaled: validate it."
+    if chosen.gpus > 1 and _has_ranks(job, chosen) and not uses_ddp(job):
+        yield "DDP averages each rank's own loss, which changes a summed or a contrastive loss."
+
+
+def command(job: Job, chosen: Row) -> str:
+    script, paced = _script(job.view.run.command), chosen.strategy == "paceline"
+    paced |= job.view.rank.facts.replaying
+    if _has_ranks(job, chosen):
+        where = f"--nnodes {chosen.nodes} --rdzv-backend c10d --rdzv-endpoint FIRST_HOST"
+        per_node = -(-chosen.gpus // chosen.nodes)
+        launcher = f"torchrun {where if chosen.nodes > 1 else '--standalone'}"
+        return f"{launcher} --nproc-per-node {per_node}{' -m paceline run' * paced} {script}"
+    devices = f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(chosen.gpus)))} "
+    spreads = chosen.gpus > 1 or (uses_data_parallel(job) and job.view.on_gpu)
+    return f"{devices * spreads}{'paceline run' if paced else 'python'} {script}"
+
+
+def _has_ranks(job: Job, chosen: Row) -> bool:
+    if chosen.gpus == 1:
+        return uses_ddp(job) and any("torchrun" in word for word in job.view.run.command)
+    return chosen.strategy == "ddp" or chosen.nodes > 1
+
+
+def _script(words: list[str]) -> str:
+    """The script and its arguments, without whatever launched it."""
+    for at, word in enumerate(words):
+        is_launcher = words[at + 1 : at + 2] in (["paceline"], ["torch.distributed.run"])
+        is_value = at > 0 and words[at - 1] in _VALUED_OPTIONS
+        if (word.endswith(".py") and not is_value) or (word == "-m" and not is_launcher):
+            return shlex.join(words[at:])
+    is_python = len(words) > 1 and os.path.basename(words[0]).startswith("python")
+    return shlex.join(words[1:]) if is_python else "SCRIPT"

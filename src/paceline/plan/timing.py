@@ -1,0 +1,131 @@
+"""One GPU's step at any batch size, as written or replayed, without its waits for batches."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from paceline.diagnose.device import graphed
+from paceline.diagnose.lines import loop_lines
+from paceline.diagnose.views import View, total
+from paceline.observe.record import Activity, Site, Stretch
+from paceline.plan.model import BACKWARD, FORWARD, Bottleneck
+
+_MODEL: tuple[Activity, ...] = ("forward", "backward", "step", "syncbn")
+_NOT_ALONE: tuple[Activity, ...] = ("communication", "replicate")
+_LEAST_KERNEL_MS = 0.003  # assumed: what a kernel takes however little it has to do
+_MOST_RUNS = 4  # of a line in one gap, if it is not in a loop over weights
+_BUSY = 0.7  # of the step, above which the GPU is what limits it
+
+
+@dataclass(frozen=True)
+class Times:
+    step_ms: float
+    forward_ms: float
+    launching_ms: float  # the host's part of `forward_ms`
+    backward_ms: float
+    gpu_ms: float | None
+    limit: Bottleneck
+
+
+class Timing:
+    def __init__(self, view: View, waiting_ms: float) -> None:
+        """`waiting_ms` is the part of the observed waits for batches that a loader could spare."""
+        self._view, self._waiting_ms, self._loops = view, waiting_ms, loop_lines(view)
+        self._replicas = max(1, view.rank.facts.replicas)
+        trials = view.phase.sizing.trials if view.phase.sizing else []
+        measured = {trial.scale: trial.ms for trial in trials if trial.ms}
+        usual_ms = measured.get(1) if len(measured) > 1 else None
+        self._curve = sorted((s, ms / usual_ms) for s, ms in measured.items()) if usual_ms else []
+
+    def is_measured(self, scale: float) -> bool:
+        """Whether trials lie on both sides of it."""
+        return scale == 1 or (
+            bool(self._curve) and self._curve[0][0] <= scale <= self._curve[-1][0]
+        )
+
+    @property
+    def can_replay(self) -> bool:
+        facts = self._view.rank.facts
+        return self._view.pace is not None and not (facts.compiled or facts.replaying)
+
+    def at(self, scale: float, replayed: bool = False) -> Times:
+        view = self._view
+        if view.pace is None:
+            return self._from_spans(scale)
+        inputs = sum(each.host_ms for each in view.pace.stretches if each.activity == "input")
+        kept = max(0.0, 1 - self._waiting_ms * view.pace.steps / inputs) if inputs else 0.0
+        pace = view.pace.changed(lambda each: self._scaled(self._alone(each, kept), scale))
+        pace = pace.changed(graphed) if replayed and self.can_replay else pace
+        # What the window missed comes on top. If its kernels were slow, so are these.
+        step_ms = pace.step_ms() * min(1.0, view.step_ms / view.pace.step_ms())
+        step_ms += max(0.0, view.step_ms - view.pace.step_ms())
+
+        def spent(activity: Activity) -> tuple[float, float]:
+            own = [each for each in pace.stretches if each.activity == activity]
+            host, gpu = sum(each.host_ms for each in own), sum(each.gpu_ms for each in own)
+            return max(host, gpu) / pace.steps, host / pace.steps
+
+        (forward_ms, launching_ms), whole_ms = spent("forward"), spent("step")[0]
+        forward_ms += FORWARD * whole_ms
+        backward_ms = spent("backward")[0] + BACKWARD * whole_ms
+        limit: Bottleneck = "gpu" if pace.gpu_ms > _BUSY * step_ms else "host"
+        return Times(step_ms, forward_ms, launching_ms, backward_ms, pace.gpu_ms, limit)
+
+    def _from_spans(self, scale: float) -> Times:
+        """On a CPU, or on a GPU whose kernels were not profiled."""
+        view, factor = self._view, self._factor(scale) / self._replicas
+        lines = [each for each in view.of("script") if self._follows_batch(each.site)]
+        step_ms = view.step_ms - self._waiting_ms - total(view.of(*_NOT_ALONE))
+        step_ms += (factor - 1) * total([*view.of(*_MODEL), *lines, *view.of("gpu")])
+        whole_ms = total(view.of("step"))
+        forward_ms = factor * (total(view.of("forward")) + FORWARD * whole_ms)
+        backward_ms = factor * (total(view.of("backward")) + BACKWARD * whole_ms)
+        step_ms = max(step_ms, 1e-3 * view.step_ms)
+        return Times(step_ms, forward_ms, 0.0, backward_ms, None, "gpu" if view.on_gpu else "cpu")
+
+    def _alone(self, stretch: Stretch, input_kept: float) -> Stretch:
+        if stretch.activity in _NOT_ALONE:
+            return Stretch(stretch.activity, stretch.site)
+        if stretch.activity == "input":
+            return dataclasses.replace(stretch, host_ms=input_kept * stretch.host_ms)
+        if self._replicas == 1 or stretch.activity not in _MODEL:
+            return stretch
+        cards = max(1, sum(device.computes for device in self._view.rank.devices))
+        share = min(1.0, cards / self._replicas)  # replicas may have shared a card
+        return dataclasses.replace(
+            stretch,
+            host_ms=max(0.0, stretch.host_ms - stretch.search_ms) / self._replicas,
+            search_ms=0.0,
+            gpu_ms=share * stretch.gpu_ms,
+            kernels=round(share * stretch.kernels),
+        )
+
+    def _scaled(self, stretch: Stretch, scale: float) -> Stretch:
+        """The host launches the same kernels at any batch size, and those take longer."""
+        host_ms, kernels_ms = stretch.host_ms, stretch.gpu_ms - stretch.upload_ms
+        if stretch.activity in _MODEL and self._curve:
+            kernels_ms *= self._factor(scale)
+        elif stretch.activity in _MODEL or self._is_on_batch(stretch):
+            kernels_ms += (scale - 1) * max(0.0, kernels_ms - _LEAST_KERNEL_MS * stretch.kernels)
+            if stretch.activity == "script" and not (stretch.kernels or stretch.waits):
+                host_ms += (scale - 1) * min(host_ms, stretch.bulk_ms)  # tensors on the CPU
+        gpu_ms = kernels_ms + scale * stretch.upload_ms
+        return dataclasses.replace(stretch, host_ms=host_ms, gpu_ms=gpu_ms)
+
+    def _is_on_batch(self, stretch: Stretch) -> bool:
+        is_loop = stretch.site in self._loops or stretch.runs > _MOST_RUNS
+        return stretch.activity == "script" and (stretch.differentiable or not is_loop)
+
+    def _follows_batch(self, site: Site | None) -> bool:
+        line = self._view.lines.get(site)
+        return line is not None and site not in self._loops and line.bulk_ms > line.host_ms / 2
+
+    def _factor(self, scale: float) -> float:
+        """By which the model's work grows: between the trials, or along the nearest two."""
+        if not self._curve:
+            return scale
+        at = min(max(1, sum(each < scale for each, _ in self._curve)), len(self._curve) - 1)
+        (first, before), (last, after) = self._curve[at - 1 : at + 1]
+        factor = before + (after - before) * (scale - first) / (last - first)
+        if scale > last:  # a sample's share of fixed costs still falls, but not for ever
+            return max(factor, after * (1 + (scale / last - 1) / 2))
+        return min(max(factor, before * scale / first), before) if scale < first else factor
