@@ -60,7 +60,8 @@ class KeptCall:
         if not isinstance(value, _Kept):
             return value
         tensor = value.values
-        for axis in (self._axis, 1 - self._axis):  # a recurrent state has its layers first
+        # Labels have the batch first when a sequence has not, and a recurrent state has it second.
+        for axis in (1, 0) if self._axis else (0, 1) if tensor.dim() > 2 else (0,):
             if tensor.dim() > axis and tensor.shape[axis] == self.batch:
                 copies = [tensor] * -(-batch // self.batch)
                 tensor = torch.cat(copies, axis).narrow(axis, 0, batch)

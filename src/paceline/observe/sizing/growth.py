@@ -27,7 +27,7 @@ class Growth:
         return _any_order(shape) in self._of_weights
 
     def note_view(self, shape: Shape) -> None:
-        """As in `x[:, None] - x[None]`."""
+        """Of a tensor that grows, as in `x[:, None] - x[None]`."""
         if len(shape) > 1 and min(shape[:2]) == 1 and self._is_samples(count := max(shape[:2])):
             square = (count, count, *shape[2:])
             (self._rows if shape[0] == 1 else self._columns).add(square)
@@ -51,7 +51,8 @@ class Growth:
         if in_backward and is_unmistakable and self.is_like_a_weight(shape):
             return 0
         if len(shape) > 1 and shape[0] == shape[1] and self._is_samples(shape[0]):
-            if 2 in sources or (may_sum_batch and not in_backward):  # as in `x @ x.T`
+            is_reduced = 2 in sources and max(shape[2:], default=1) == 1
+            if is_reduced or (may_sum_batch and not in_backward):  # or else as in `x @ x.T`
                 self._of_pairs.add(shape)
             if shape in self._of_pairs:
                 return 2

@@ -63,8 +63,9 @@ class Weighing(compat.DispatchMode):
         in_backward = self._in_backward()
         for position, tensor in enumerate(_tensors([result])):
             shape = tuple(tensor.shape)
-            if compat.storage_id(tensor) in self._storages:
-                self._growth.note_view(shape)
+            if (known := self._storages.get(compat.storage_id(tensor))) is not None:
+                if known[0] and not in_backward:
+                    self._growth.note_view(shape)
                 continue
             # A layer's backward gives the gradients of its weights after that of its input.
             may_sum_batch = is_product or (in_backward and position > 0)
