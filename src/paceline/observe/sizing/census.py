@@ -52,7 +52,10 @@ class Census:
         if weighing.failure is not None:
             tally.sizing.gaps.append(f"memory could not be measured ({weighing.failure})")
         elif self._steps_left < _WEIGHED_STEPS:
-            tally.sizing.footprints = weighing.footprints()
+            tally.sizing.footprints, tally.sizing.largest = (
+                weighing.footprints(),
+                weighing.largest(),
+            )
 
     def abandon(self) -> None:
         if self._weighing is not None:

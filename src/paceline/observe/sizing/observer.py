@@ -19,7 +19,7 @@ from paceline.observe.waits import is_capturing
 # Without `--steps`, a script is stopped once it has taken steps for this long, and this many.
 _ENOUGH_S, _FEWEST_STEPS = 30.0, 8
 _STEPS_OF_A_RANK = 50  # ranks must stop together, so not by the clock
-_TRIALS_S = 60.0  # after which no further one begins
+_TRIALS_S = 40.0  # after which no further one begins
 _MOST_TRIES = 24
 
 

@@ -66,6 +66,7 @@ class Sizing:
     calls: list[Calls] = field(default_factory=list)
     gradients: list[Gradients] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)  # each is the peak at some scale
+    largest: Footprint = Footprint(0, 0)  # one tensor of each kind that grows
     trials: list[Trial] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what could not be measured, and why
 

@@ -31,7 +31,7 @@ def run(
     for scale in _SCALES if kept else ():
         if scale >= too_large or any((call.batch * scale) % 1 for call, _ in kept):
             continue
-        if perf_counter() > deadline or not (on_gpu or _host_has_room(sizing, scale)):
+        if perf_counter() > deadline or not _has_room(sizing, scale, on_gpu):
             continue
         try:
             times = (
@@ -92,8 +92,10 @@ def _state_restored(module: nn.Module) -> Iterator[None]:
             tensor.data.copy_(value)
 
 
-def _host_has_room(sizing: Sizing, scale: float) -> bool:
+def _has_room(sizing: Sizing, scale: float, on_gpu: bool) -> bool:
     more_bytes = sizing.peak_bytes(scale) - sizing.peak_bytes(1)
+    if on_gpu:
+        return more_bytes < torch.cuda.mem_get_info()[0]
     is_known = bool(sizing.footprints) or scale <= 1
     return is_known and more_bytes < _HOST_SHARE * psutil.virtual_memory().available
 

@@ -28,6 +28,7 @@ class Weighing(compat.DispatchMode):
         self._growth, self._in_backward = Growth(batches), in_backward
         self._storages: dict[int, tuple[int, object]] = {}  # a power, and a weak reference
         self._live = [0, 0, 0]  # bytes, by power
+        self._largest = [0, 0, 0]
         self._peaks = dict.fromkeys(_SCALES, (0.0, Footprint(0, 0)))
         tensors = list(_tensors(list(weights)))
         on_gpus = (each.device for each in tensors if each.is_cuda)
@@ -43,6 +44,9 @@ class Weighing(compat.DispatchMode):
             unseen = max(0, torch.cuda.memory_allocated(self._device) - sum(self._live))
         peaks = dict.fromkeys(peak for _, peak in self._peaks.values())
         return [Footprint(each.fixed + unseen, each.linear, each.quadratic) for each in peaks]
+
+    def largest(self) -> Footprint:
+        return Footprint(0, *self._largest[1:])
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -92,6 +96,7 @@ class Weighing(compat.DispatchMode):
 
         storages[identity] = (power, weakref.ref(storage, remove))
         live[power] += size
+        self._largest[power] = max(self._largest[power], size)
         now = Footprint(*live)
         for scale, (most, _) in self._peaks.items() if size else ():
             if (amount := now.at(scale)) > most:
