@@ -5,6 +5,8 @@ idleness that follows it. So a saving is found by running the window's steps aga
 """
 
 import dataclasses
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from paceline.observe.record import Stretch
@@ -20,6 +22,7 @@ class Pace:
     stretches: Sequence[Stretch]  # with the profiler's share taken out of their host time
     steps: int
     blocking: bool = False  # every launch waits for its kernel
+    depth: float = math.inf  # of the queue, in kernels; a launch waits while it is full
 
     @property
     def gpu_ms(self) -> float:
@@ -43,6 +46,7 @@ class Pace:
     def _run(self, laps: int) -> tuple[float, float]:
         """When the host and the GPU are done."""
         host = gpu = 0.0
+        queue = _Queue(self.depth)
         for _ in range(laps):
             for stretch in self.stretches:
                 work = stretch.gpu_ms + _BETWEEN_KERNELS_MS * stretch.kernels
@@ -57,8 +61,27 @@ class Pace:
                 if work:  # no kernel starts before it is launched
                     led = host + lead + (1 - stretch.gpu_lead) * work
                     gpu = max(max(gpu, host) + work, led)
-                host += stretch.host_ms
+                host = max(host + stretch.host_ms, queue.add(stretch.kernels, work, gpu))
         return host, gpu
+
+
+class _Queue:
+    def __init__(self, depth: float) -> None:
+        self._depth, self._launched = depth, 0
+        self._runs: deque[tuple[int, float, float]] = deque()  # its last kernel, ms each, its end
+
+    def add(self, kernels: int, work_ms: float, done_at: float) -> float:
+        """Returns when there was room for the last of them."""
+        if not kernels or self._depth == math.inf:
+            return 0.0
+        self._launched += kernels
+        self._runs.append((self._launched, work_ms / kernels, done_at))
+        if (awaited := self._launched - self._depth) <= 0:
+            return 0.0
+        while self._runs[0][0] < awaited:
+            self._runs.popleft()
+        last, each_ms, end = self._runs[0]
+        return end - (last - awaited) * each_ms
 
 
 def fitted(pace: Pace, step_ms: float, is_measured: Callable[[Stretch], bool]) -> Pace:

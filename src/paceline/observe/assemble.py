@@ -67,7 +67,8 @@ def _rank(folder: str, snapshot: Snapshot) -> Rank:
             if os.path.getsize(stem + spool.TRACE) > _LARGEST_TRACE:
                 raise ValueError("it is too large")
             trace, marks = traces.read(stem + spool.TRACE), spool.read(stem + spool.MARKS)
-            rank.phases[phase].window, busy = digest.digest(trace, marks)
+            is_for_plan = rank.phases[phase].sizing is not None and rank.world == 1
+            rank.phases[phase].window, busy = digest.digest(trace, marks, in_parts=is_for_plan)
         except (OSError, ValueError) as error:
             rank.gaps.append(f"the profiler's trace could not be read ({type(error).__name__})")
             continue

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import math
 from collections.abc import Iterable
 
 from paceline.observe import kernels, sites, traces
@@ -12,10 +13,15 @@ from paceline.observe.traces import Event, Interval, Trace
 _CALL_US = 10  # that an operation on next to no data takes under the profiler
 _PYTHON_MS_AN_OPERATION = 1.0  # which not even Keras takes to prepare one
 _MOST_IN_A_SPAN, _MOST_STRETCHES = 200, 3000
+_PARTS = 64  # of a step
 
 
-def digest(trace: Trace, marks: Marks) -> tuple[Window, list[Interval]]:
-    """Also returns when the GPU was busy, in seconds on the clock of the marks."""
+def digest(trace: Trace, marks: Marks, in_parts: bool = False) -> tuple[Window, list[Interval]]:
+    """Also returns when the GPU was busy, in seconds on the clock of the marks.
+
+    `in_parts` cuts long spans up, to show where in them the GPU's work lies. At a larger batch, it
+    can fall behind in a model's wide layers and still wait in its narrow ones.
+    """
     offset = _offset(trace, marks)
     stop = 1e6 * marks.ends[-1] + offset
     starts: list[float] = []
@@ -25,6 +31,9 @@ def digest(trace: Trace, marks: Marks) -> tuple[Window, list[Interval]]:
         if start < stop:
             starts.append(start)
             pieces.append(Stretch(activity, sites.site(where), runs=int(is_line)))
+    part_us = (stop - starts[0]) / len(marks.ends) / _PARTS if in_parts and starts else math.inf
+    if in_parts:
+        _cut_backward(starts, pieces, trace, part_us)
     for piece, start, end in zip(pieces, starts, [*starts[1:], stop], strict=True):
         piece.host_ms = (end - start) / 1000
 
@@ -50,7 +59,7 @@ def digest(trace: Trace, marks: Marks) -> tuple[Window, list[Interval]]:
         piece_of(Event(ts=start, dur=end - start)).search_ms += (end - start) / 1000
     busy = kernels.charge(trace, piece_of, dict(zip(map(id, pieces), starts, strict=True)))
     python = _python_in_forward(pieces)
-    window = Window(len(marks.ends), _condense(pieces), python)
+    window = Window(len(marks.ends), _condense(pieces, part_us / 1000), python)
     return window, [((start - offset) / 1e6, (end - offset) / 1e6) for start, end in busy]
 
 
@@ -77,6 +86,16 @@ def place_gaps(phase: Phase) -> None:
     phase.costs = costs
 
 
+def _cut_backward(starts: list[float], pieces: list[Stretch], trace: Trace, part_us: float) -> None:
+    """It has no lines to divide it, so it is cut between operations."""
+    for start in sorted(operation.start for operation in trace.operations):
+        at = bisect.bisect_right(starts, start)
+        is_inside = 0 < at < len(starts) and pieces[at - 1].activity == "backward"
+        if is_inside and start - starts[at - 1] >= part_us:
+            starts.insert(at, start)
+            pieces.insert(at, Stretch("backward", pieces[at - 1].site))
+
+
 def _offset(trace: Trace, marks: Marks) -> float:
     """From the marks' clock to the trace's, by the tightest reading of both."""
     pairs = zip(trace.clock, marks.clock, strict=True)
@@ -95,7 +114,7 @@ def _python_in_forward(pieces: list[Stretch]) -> Stretch | None:
     return max(idle, key=lambda line: line.host_ms, default=None)
 
 
-def _condense(pieces: list[Stretch]) -> list[Stretch]:
+def _condense(pieces: list[Stretch], part_ms: float) -> list[Stretch]:
     """One stretch a line in each gap. In a span only a line that waits for the GPU stays apart."""
     spans: list[list[Stretch]] = []
     for piece in pieces:
@@ -114,7 +133,8 @@ def _condense(pieces: list[Stretch]) -> list[Stretch]:
         for piece in span:
             if not _waits(piece):
                 piece.site, piece.runs = span[0].site, 0
-            if joined and not _waits(piece) and not _waits(joined[-1]):
+            has_room = bool(joined) and joined[-1].host_ms < part_ms
+            if has_room and not _waits(piece) and not _waits(joined[-1]):
                 joined[-1].add(piece)
             else:
                 joined.append(piece)

@@ -10,9 +10,9 @@ from paceline.observe.sizing.record import Footprint, Sizing
 from paceline.plan.errors import PlanError
 
 _CONTEXT = 2**29  # CUDA's own, outside the allocator
-_USABLE = 0.88  # of the rest; gaps between tensors and the libraries' workspaces take the remainder
+_USABLE = 0.89  # of the rest; the allocator's gaps between tensors take the remainder
 _MOST_SCALE = 2**24
-_ROUNDING = 0.03  # that a round number may cost of the largest batch
+_ROUNDING = 0.02  # that a round number may cost of the largest batch
 _UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}  # cards are sold by the binary gigabyte
 
 
@@ -23,7 +23,8 @@ class Memory:
 
     def needed(self, scale: float, more_bytes: float = 0.0) -> int:
         """The smallest card on which it would run."""
-        return round(_CONTEXT + (self.sizing.peak_bytes(scale) + more_bytes) / _USABLE)
+        workspace = self.sizing.largest.at(scale)  # as for a convolution's transposed input
+        return round(_CONTEXT + (self.sizing.peak_bytes(scale) + workspace + more_bytes) / _USABLE)
 
     def largest_batch(self, batch: int, unit: int, capacity: int) -> int | None:
         """A round multiple of `unit`, or 0. None if memory does not grow with the batch."""

@@ -1,6 +1,7 @@
 """One GPU's step at any batch size, as written or replayed, without its waits for batches."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.diagnose.device import graphed
@@ -12,6 +13,8 @@ from paceline.plan.model import BACKWARD, FORWARD, Bottleneck
 _MODEL: tuple[Activity, ...] = ("forward", "backward", "step", "syncbn")
 _NOT_ALONE: tuple[Activity, ...] = ("communication", "replicate")
 _LEAST_KERNEL_MS = 0.003  # assumed: what a kernel takes however little it has to do
+_LEAST_BULK = 0.1  # of the time of even the smallest kernels
+_QUEUE = 1024  # launches that CUDA holds; on an H200 the host got about 1,000 kernels ahead
 _MOST_RUNS = 4  # of a line in one gap, if it is not in a loop over weights
 _BUSY = 0.7  # of the step, above which the GPU is what limits it
 
@@ -53,11 +56,15 @@ class Timing:
             return self._from_spans(scale)
         inputs = sum(each.host_ms for each in view.pace.stretches if each.activity == "input")
         kept = max(0.0, 1 - self._waiting_ms * view.pace.steps / inputs) if inputs else 0.0
-        pace = view.pace.changed(lambda each: self._scaled(self._alone(each, kept), scale))
+        seen = dataclasses.replace(view.pace, depth=_QUEUE)
+        pace = seen.changed(lambda each: self._alone(each, kept))
+        in_model = self._growth(pace.stretches, scale)
+        pace = pace.changed(lambda each: self._scaled(each, scale, in_model))
         pace = pace.changed(graphed) if replayed and self.can_replay else pace
         # What the window missed comes on top. If its kernels were slow, so are these.
-        step_ms = pace.step_ms() * min(1.0, view.step_ms / view.pace.step_ms())
-        step_ms += max(0.0, view.step_ms - view.pace.step_ms())
+        seen_ms = seen.step_ms()
+        step_ms = pace.step_ms() * min(1.0, view.step_ms / seen_ms)
+        step_ms += max(0.0, view.step_ms - seen_ms)
 
         def spent(activity: Activity) -> tuple[float, float]:
             own = [each for each in pace.stretches if each.activity == activity]
@@ -99,16 +106,24 @@ class Timing:
             kernels=round(share * stretch.kernels),
         )
 
-    def _scaled(self, stretch: Stretch, scale: float) -> Stretch:
+    def _growth(self, stretches: Sequence[Stretch], scale: float) -> float:
+        """Of the bulk of the model's kernels, for their sum to grow as it did in the trials."""
+        own = [each for each in stretches if each.activity in _MODEL]
+        bulk_ms = sum(map(_bulk_ms, own))
+        if not (self._curve and bulk_ms):
+            return scale
+        whole_ms = sum(each.gpu_ms - each.upload_ms for each in own)
+        return max(0.0, 1 + (self._factor(scale) - 1) * whole_ms / bulk_ms)
+
+    def _scaled(self, stretch: Stretch, scale: float, in_model: float) -> Stretch:
         """The host launches the same kernels at any batch size, and those take longer."""
-        host_ms, kernels_ms = stretch.host_ms, stretch.gpu_ms - stretch.upload_ms
-        if stretch.activity in _MODEL and self._curve:
-            kernels_ms *= self._factor(scale)
-        elif stretch.activity in _MODEL or self._is_on_batch(stretch):
-            kernels_ms += (scale - 1) * max(0.0, kernels_ms - _LEAST_KERNEL_MS * stretch.kernels)
-            if stretch.activity == "script" and not (stretch.kernels or stretch.waits):
-                host_ms += (scale - 1) * min(host_ms, stretch.bulk_ms)  # tensors on the CPU
-        gpu_ms = kernels_ms + scale * stretch.upload_ms
+        host_ms, gpu_ms = stretch.host_ms, stretch.gpu_ms + (scale - 1) * stretch.upload_ms
+        if stretch.activity in _MODEL:
+            gpu_ms += (in_model - 1) * _bulk_ms(stretch)
+        elif self._is_on_batch(stretch):
+            gpu_ms += (scale - 1) * _bulk_ms(stretch)
+            if not (stretch.kernels or stretch.waits):  # its tensors are on the CPU
+                host_ms += (scale - 1) * min(host_ms, stretch.bulk_ms)
         return dataclasses.replace(stretch, host_ms=host_ms, gpu_ms=gpu_ms)
 
     def _is_on_batch(self, stretch: Stretch) -> bool:
@@ -129,3 +144,9 @@ class Timing:
         if scale > last:  # a sample's share of fixed costs still falls, but not for ever
             return max(factor, after * (1 + (scale / last - 1) / 2))
         return min(max(factor, before * scale / first), before) if scale < first else factor
+
+
+def _bulk_ms(stretch: Stretch) -> float:
+    """The part of its kernels' time that depends on their data."""
+    kernels_ms = stretch.gpu_ms - stretch.upload_ms
+    return max(_LEAST_BULK * kernels_ms, kernels_ms - _LEAST_KERNEL_MS * stretch.kernels)
