@@ -16,7 +16,7 @@ import paceline
 
 SCRIPT = Path(__file__).with_name("perceptron.py")
 TOLERANCE, STEPS, TIME_LIMIT = 0.15, 12, 300
-# Width, depth, batch, and GB/s each way. Sending takes from a third of the step to nearly all of it.
+# Width, depth, batch, and GB/s each way. Sending takes from 40% of the step to nearly all.
 CASES = ((512, 4, 64, 0.005), (1024, 4, 256, 0.025), (1024, 16, 512, 0.05), (1024, 4, 2048, 0.05))
 
 
@@ -63,7 +63,8 @@ def main():
         print(
             f"{alone['gradient_bytes'] / 1e6:.1f} MB at {1000 * gb_s:g} MB/s: "
             f"{alone['step_ms']:.0f} ms alone, {true_ms:.0f} with two ranks; plan {plan_ms:.0f} "
-            f"({errors[0]:+.1%}), predict {guess.step_ms:.0f} ({errors[1]:+.1%}){' MISSED' * misses}",
+            f"({errors[0]:+.1%}), predict {guess.step_ms:.0f} ({errors[1]:+.1%})"
+            f"{' MISSED' * misses}",
             flush=True,
         )
     return is_missed

@@ -116,7 +116,11 @@ def steady(step, blocking=False):
     return {key: us / 1000 / STEADY_STEPS for key, us in machine.spent.items()}
 
 
-def verdict(folder, step, batch=256, blocking=False, phase=(), **facts):
+def verdict(*arguments, **options):
+    return diagnose(observed(*arguments, **options))
+
+
+def observed(folder, step, batch=256, blocking=False, phase=(), in_parts=False, **facts):
     machine = Machine(slowdown=1.6, blocking=blocking)
     machine._event("user_annotation", spool.CLOCK, -1, 2)
     machine.marks.clock.append(0.0)
@@ -124,7 +128,7 @@ def verdict(folder, step, batch=256, blocking=False, phase=(), **facts):
         step(machine)
         machine.marks.ends.append(machine.host / 1e6)
     (folder / "trace").write_text(json.dumps({"traceEvents": machine.events}))
-    window, _ = digest.digest(traces.read(str(folder / "trace")), machine.marks)
+    window, _ = digest.digest(traces.read(str(folder / "trace")), machine.marks, in_parts)
     steps = STEADY_STEPS
     costs = [
         Cost(activity, Site(FILE, line), detail, steps, steps, steps * ms, ms, ms)
@@ -137,7 +141,7 @@ def verdict(folder, step, batch=256, blocking=False, phase=(), **facts):
     rank = make_rank(phases=[record], gpu=True, facts=Facts(environment=environment, **facts))
     run = run_of([rank])
     run.machines = [hardware.Machine(rank.host, cards=[CARD])]
-    return diagnose(run)
+    return run
 
 
 def training(kernel_us=100, host_us=10, before=None, inside=None, after=None):

@@ -4,6 +4,7 @@ import dataclasses
 import linecache
 import os
 import re
+import signal
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from paceline.observe.record import Rank, Run, Site, Slice
 from paceline.observe.spool import Snapshot
 
 _LARGEST_TRACE = 2 << 30
+_CRASHES = (-9, -signal.SIGSEGV, -signal.SIGABRT)  # SIGKILL, which Windows lacks
 _CONTEXT, _LONGEST_LINE, _MOST_SITES = 3, 240, 600
 _SECRET = r"[\w-]*(?:token|secret|passw|api[_-]?key|access[_-]?key|credential)(?!iz|s\b)[\w-]*"
 
@@ -20,6 +22,9 @@ _SECRET = r"[\w-]*(?:token|secret|passw|api[_-]?key|access[_-]?key|credential)(?
 def assemble(folder: str, command: Sequence[str], status: int | None, machine: Machine) -> Run:
     ranks = [_rank(folder, snapshot) for snapshot in _chosen(spool.snapshots(folder))]
     problems = sorted({spool.read(path) for path in spool.files(folder, spool.PROBLEM)})
+    sizings = [phase.sizing for rank in ranks for phase in rank.phases if phase.sizing]
+    if status in _CRASHES and any(each.trying for each in sizings):
+        status = 0  # the script had ended well, and the crash is Paceline's
     run = Run(redact(command), status, ranks, [machine], problems=problems[:4])
     for site in list(dict.fromkeys(_sites_in(ranks)))[:_MOST_SITES]:
         for line in range(max(1, site.line - _CONTEXT), site.line + _CONTEXT + 1):

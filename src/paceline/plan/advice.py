@@ -54,7 +54,7 @@ class _Options:
     def best_alone(self) -> Row:
         best = self._alone(self._job.total_batch)
         knows_batch = self._job.view.phase.batch > 0
-        while knows_batch and self._may_grow(2 * best.total_batch, _MOST_GROWTH_ALONE):
+        while knows_batch and 2 * best.total_batch <= self._most(_MOST_GROWTH_ALONE):
             larger = self._alone(2 * best.total_batch)
             is_whole = larger.total_batch == 2 * best.total_batch
             if not is_whole or larger.samples_per_s < _GAIN * best.samples_per_s:
@@ -63,17 +63,17 @@ class _Options:
         return best
 
     def best_on(self, cluster: Cluster, single_batch: int) -> Row | None:
-        """With the smallest total batch that is efficient. Failing that, the most efficient."""
+        """With the smallest total batch that is efficient. Failing that, the fastest."""
         job, rows = self._job, []
-        totals = {job.total_batch, cluster.gpus * job.batch, cluster.gpus * single_batch}
-        for total in sorted(totals):
-            if total < cluster.gpus * job.unit or not self._may_grow(total, _MOST_GROWTH):
-                continue
+        least = cluster.gpus * job.unit
+        totals = (job.total_batch, cluster.gpus * job.batch, cluster.gpus * single_batch)
+        evenly = {min(each, self._most(_MOST_GROWTH)) // least * least for each in totals}
+        for total in sorted(evenly - {0}):
             row = self._faster(cluster, total)
             # One GPU could take a larger batch too, and its gain from that is not the cluster's.
             row.efficiency = row.samples_per_s / cluster.gpus / self._alone(total).samples_per_s
             rows += [row] if row.fits is not False else []
-        best = max(rows, key=lambda row: row.efficiency, default=None)
+        best = max(rows, key=lambda row: row.samples_per_s, default=None)
         return next((row for row in rows if row.efficiency >= WORTH), best)
 
     def _alone(self, batch: int) -> Row:
@@ -90,9 +90,9 @@ class _Options:
         least = written.samples_per_s * (1 / _REPLAY_GAIN if is_rewrite else _REPLAY_GAIN)
         return paced if paced.samples_per_s > least and paced.fits is not False else written
 
-    def _may_grow(self, total: int, most: int) -> bool:
-        job = self._job
-        limit = most * job.total_batch
+    def _most(self, growth: int) -> int:
+        """The largest total batch that may be recommended."""
+        job, most = self._job, growth * self._job.total_batch
         if job.epoch_samples:
-            limit = min(limit, job.epoch_samples // (_FEWEST_UPDATES if job.trains else 1))
-        return total <= max(limit, job.total_batch)
+            most = min(most, job.epoch_samples // (_FEWEST_UPDATES if job.trains else 1))
+        return max(most, job.total_batch)

@@ -46,9 +46,9 @@ def reason(chosen: Row, beyond: Row | None) -> str:
         sentences.append(f"Each GPU does {chosen.efficiency:.0%} of what it could do alone.")
     if beyond is not None:
         sentences.append(
-            f"{beyond.gpus:,} GPUs would reach {beyond.samples_per_s:,.0f} samples a second, each "
-            f"doing {beyond.efficiency:.0%} of what one can; the limit is "
-            f"{LIMITS[beyond.bottleneck]}."
+            f"{beyond.gpus:,} GPUs would reach {beyond.samples_per_s:,.0f} samples a second at a "
+            f"total batch of {beyond.total_batch:,}, each doing {beyond.efficiency:.0%} of what "
+            f"one can; the limit is {LIMITS[beyond.bottleneck]}."
         )
     elif chosen.gpus == 1:
         sentences.append("No more GPUs were asked about that this batch and data set could use.")

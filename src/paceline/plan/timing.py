@@ -8,6 +8,7 @@ from paceline.diagnose.device import graphed
 from paceline.diagnose.lines import loop_lines
 from paceline.diagnose.views import View, total
 from paceline.observe.record import Activity, Site, Stretch
+from paceline.observe.sizing.record import Trial
 from paceline.plan.model import BACKWARD, FORWARD, Bottleneck
 
 _MODEL: tuple[Activity, ...] = ("forward", "backward", "step", "syncbn")
@@ -34,10 +35,7 @@ class Timing:
         """`waiting_ms` is the part of the observed waits for batches that a loader could spare."""
         self._view, self._waiting_ms, self._loops = view, waiting_ms, loop_lines(view)
         self._replicas = max(1, view.rank.facts.replicas)
-        trials = view.phase.sizing.trials if view.phase.sizing else []
-        measured = {trial.scale: trial.ms for trial in trials if trial.ms}
-        usual_ms = measured.get(1) if len(measured) > 1 else None
-        self._curve = sorted((s, ms / usual_ms) for s, ms in measured.items()) if usual_ms else []
+        self._curve = _curve(view.phase.sizing.trials if view.phase.sizing else [])
 
     def is_measured(self, scale: float) -> bool:
         """Whether trials lie on both sides of it."""
@@ -150,3 +148,16 @@ def _bulk_ms(stretch: Stretch) -> float:
     """The part of its kernels' time that depends on their data."""
     kernels_ms = stretch.gpu_ms - stretch.upload_ms
     return max(_LEAST_BULK * kernels_ms, kernels_ms - _LEAST_KERNEL_MS * stretch.kernels)
+
+
+def _curve(trials: Sequence[Trial]) -> list[tuple[float, float]]:
+    """By how much each scale lengthens the model's work. More samples never take less."""
+    times = {trial.scale: trial.ms for trial in trials if trial.ms}
+    if 1 not in times or len(times) < 2:
+        return []
+
+    def steadied(scale: float) -> float:
+        on_the_way = [ms for each, ms in times.items() if min(1, scale) <= each <= max(1, scale)]
+        return max(on_the_way) if scale > 1 else min(on_the_way)
+
+    return [(scale, steadied(scale) / times[1]) for scale in sorted(times)]

@@ -24,7 +24,7 @@ class Census:
         self.survey: Survey | None = None
         self.kept: list[tuple[Sizing, list[tuple[KeptCall, Calls]]]] = []  # for trials
         self._setup, self._in_backward = setup, in_backward
-        self._weighing: Weighing | None = None
+        self.weighing: Weighing | None = None
         self._steps_left = 0
 
     def begin(self, tally: Tally) -> None:
@@ -45,7 +45,7 @@ class Census:
 
     def close(self) -> None:
         """What has been seen so far stands."""
-        weighing, tally = self._weighing, self.tally
+        weighing, tally = self.weighing, self.tally
         self.abandon()
         if weighing is None or tally is None or tally.sizing is None:
             return
@@ -58,10 +58,10 @@ class Census:
             )
 
     def abandon(self) -> None:
-        if self._weighing is not None:
-            self._weighing.is_on = False
-            compat.remove_mode(self._weighing)
-        self.tally = self.survey = self._weighing = None
+        if self.weighing is not None:
+            self.weighing.is_on = False
+            compat.remove_mode(self.weighing)
+        self.tally = self.survey = self.weighing = None
 
     def _weigh(self, tally: Tally, survey: Survey, step: Step) -> None:
         sizing = tally.sizing = survey.result()
@@ -69,9 +69,9 @@ class Census:
         models, self.survey = survey.models.values(), None
         weights = [w for m in models for w in (*nn.Module.parameters(m), *nn.Module.buffers(m))]
         batches = {step.samples, *(each.batch for each in sizing.calls)}
-        self._weighing = Weighing(weights, batches, self._in_backward)
+        self.weighing = Weighing(weights, batches, self._in_backward)
         self._steps_left = _WEIGHED_STEPS
-        compat.push_mode(self._weighing)
+        compat.push_mode(self.weighing)
 
     def _obstacle(self) -> str | None:
         if self._setup.world() > 1 or self._setup.replicas > 1:

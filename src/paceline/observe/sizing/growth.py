@@ -42,13 +42,15 @@ class Growth:
     def of_result(
         self, shape: Shape, sources: Sequence[int], in_backward: bool, may_sum_batch: bool
     ) -> int:
-        """`sources` are the powers of the operation's inputs."""
+        """`sources` are the powers of the operation's inputs, other than lone numbers."""
         if not shape or (max(shape) <= 1 and 1 not in self._batches):
             return 0
-        if not any(sources):
+        is_like_an_activation = _any_order(shape) in self._of_activations
+        # A mean's gradient is as large as the activation, though made from a lone number.
+        if not (any(sources) or (in_backward and is_like_an_activation)):
             return self.of_stranger(shape)
-        is_unmistakable = may_sum_batch or _any_order(shape) not in self._of_activations
-        if in_backward and is_unmistakable and self.is_like_a_weight(shape):
+        is_passed_on = is_like_an_activation and set(sources) != {0} and not may_sum_batch
+        if in_backward and self.is_like_a_weight(shape) and not is_passed_on:
             return 0
         if len(shape) > 1 and shape[0] == shape[1] and self._is_samples(shape[0]):
             is_reduced = 2 in sources and max(shape[2:], default=1) == 1

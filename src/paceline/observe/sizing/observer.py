@@ -8,6 +8,7 @@ from typing import Any
 from paceline.observe.observer import Observer
 from paceline.observe.probes.base import End
 from paceline.observe.probes.compute import Compute
+from paceline.observe.probes.models import tensors_in
 from paceline.observe.record import Activity
 from paceline.observe.sizing import trials
 from paceline.observe.sizing.census import Census
@@ -34,13 +35,14 @@ class SizingObserver(Observer):
     def try_other_batches(self) -> None:
         """Only after the script's last exit handler, so that nothing of its own can see them."""
         self.finish()
+        # A model holds its script's globals, whose finalizers and open files wait for this.
+        phases, self.census.kept = self.census.kept, []
         has_ended_well = self.rank.ending in ("finished", "stopped")
-        if self.rank.pid != os.getpid() or not has_ended_well or not self.census.kept:
+        if self.rank.pid != os.getpid() or not has_ended_well or not phases:
             return
-        seconds = _TRIALS_S / len(self.census.kept)
         with contextlib.suppress(KeyboardInterrupt), quarantine(self.folder):
-            for sizing, kept in self.census.kept:
-                for _ in trials.run(sizing, kept, self.rank.on_gpu, seconds):
+            for sizing, kept in phases:
+                for _ in trials.run(sizing, kept, self.rank.on_gpu, _TRIALS_S / len(phases)):
                     self._write()
 
     def _examine(self, step: Step, tally: Tally | None) -> bool:
@@ -83,8 +85,12 @@ class SizingCompute(Compute):
         self, activity: Activity, name: str, root: int, module: Any, arguments: Any, trains: bool
     ) -> End:
         end = super()._call(activity, name, root, module, arguments, trains)
-        if (survey := self.observer.census.survey) is not None and module is not None:
-            survey.note_call(module, arguments, self._layouts.shape_of(root, None, arguments))
+        census = self.observer.census
+        shape = None if census.tally is None else self._layouts.shape_of(root, None, arguments)
+        if census.survey is not None and module is not None:
+            census.survey.note_call(module, arguments, shape)
+        elif census.weighing is not None and shape:
+            census.weighing.note_input(tensors_in(arguments)[0])
         return end
 
     def _backward(

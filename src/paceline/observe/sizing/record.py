@@ -68,6 +68,7 @@ class Sizing:
     footprints: list[Footprint] = field(default_factory=list)  # each is the peak at some scale
     largest: Footprint = Footprint(0, 0)  # one tensor of each kind that grows
     trials: list[Trial] = field(default_factory=list)
+    trying: float | None = None  # the scale of a trial that had begun, and never ended
     gaps: list[str] = field(default_factory=list)  # what could not be measured, and why
 
     def peak_bytes(self, scale: float) -> float:

@@ -27,12 +27,13 @@ def run(
     deadline, too_large = perf_counter() + seconds, float("inf")
     if not kept:
         sizing.gaps.append("no other batch was tried: no model was called with a batch of tensors")
-        yield
     for scale in _SCALES if kept else ():
         if scale >= too_large or any((call.batch * scale) % 1 for call, _ in kept):
             continue
         if perf_counter() > deadline or not _has_room(sizing, scale, on_gpu):
             continue
+        sizing.trying = scale
+        yield
         try:
             times = (
                 calls.count * _ms(call, int(call.batch * scale), on_gpu) for call, calls in kept
@@ -45,9 +46,10 @@ def run(
             else:
                 sizing.trials.append(Trial(scale, None))
                 too_large = scale
+        sizing.trying = None
         gc.collect()
         torch.cuda.empty_cache()
-        yield
+    yield
 
 
 def _ms(call: KeptCall, batch: int, on_gpu: bool) -> float:

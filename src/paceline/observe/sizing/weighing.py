@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ _SCALES = (1 / 16, 1.0, 4.0, 32.0, 512.0)  # the peak may come at another moment
 _BLOCK = 512  # to which the CUDA allocator rounds
 
 
+@dataclass
+class _Storage:
+    power: int
+    size: int
+    reference: object  # a weak one, whose callback takes it off the scales
+
+
 class Weighing(compat.DispatchMode):
     def __init__(
         self,
@@ -26,7 +34,9 @@ class Weighing(compat.DispatchMode):
         self.failure: str | None = None
         self.is_on = True  # it cannot leave the stack while a mode of the script's is above it
         self._growth, self._in_backward = Growth(batches), in_backward
-        self._storages: dict[int, tuple[int, object]] = {}  # a power, and a weak reference
+        self._storages: dict[int, _Storage] = {}
+        self._input: tuple[int, int] | None = None
+        self._reserved: object = None
         self._live = [0, 0, 0]  # bytes, by power
         self._largest = [0, 0, 0]
         self._peaks = dict.fromkeys(_SCALES, (0.0, Footprint(0, 0)))
@@ -37,6 +47,17 @@ class Weighing(compat.DispatchMode):
             self._growth.note_fixed(tuple(weight.shape))
             if compat.storage_id(weight) not in self._storages:
                 self._add(weight, 0)
+
+    def note_input(self, tensor: Any) -> None:
+        """A model's input is a batch, whatever its shape and whatever it was cut from."""
+        if not isinstance(tensor, Tensor) or not compat.is_ordinary(tensor):
+            return
+        self._input, self._reserved = _place(tensor), compat.reserve_storage_id(tensor)
+        known = self._storages.get(compat.storage_id(tensor))
+        if known and not known.power and tensor.nbytes == tensor.untyped_storage().nbytes():
+            self._live[0] -= known.size
+            self._live[1] += known.size
+            known.power = 1
 
     def footprints(self) -> list[Footprint]:
         unseen = 0  # such as a library's workspace, or data that stays on the GPU
@@ -62,13 +83,14 @@ class Weighing(compat.DispatchMode):
         return result
 
     def _note(self, func: Any, arguments: list[Any], result: Any) -> None:
-        sources = [self._power(each) for each in _tensors(arguments)]
+        powers = [(self._power(each), each) for each in _tensors(arguments)]
+        sources = [power for power, each in powers if power or any(each.stride())]
         is_product = func is torch.ops.aten.mm.default and all(sources)
         in_backward = self._in_backward()
         for position, tensor in enumerate(_tensors([result])):
             shape = tuple(tensor.shape)
             if (known := self._storages.get(compat.storage_id(tensor))) is not None:
-                if known[0] and not in_backward:
+                if known.power and not in_backward:
                     self._growth.note_view(shape)
                 continue
             # A layer's backward gives the gradients of its weights after that of its input.
@@ -77,12 +99,12 @@ class Weighing(compat.DispatchMode):
 
     def _power(self, tensor: Tensor) -> int:
         shape, known = tuple(tensor.shape), self._storages.get(compat.storage_id(tensor))
-        power = self._growth.of_stranger(shape) if known is None else known[0]
+        power = self._growth.of_stranger(shape) if known is None else known.power
         if known is None:  # a data set that is held in the host's memory is no part of a step
             self._add(tensor, power, counts=bool(power) or self._growth.is_like_a_weight(shape))
-        elif not power:
+        elif not power and 0 not in tensor.stride():  # or else it was expanded to fit a batch
             self._growth.note_fixed(shape)
-        return power
+        return power or int(_place(tensor) == self._input)
 
     def _add(self, tensor: Tensor, power: int, counts: bool = True) -> None:
         storage, identity = tensor.untyped_storage(), compat.storage_id(tensor)
@@ -91,16 +113,20 @@ class Weighing(compat.DispatchMode):
         live, storages = self._live, self._storages
 
         def remove(reference: object) -> None:
-            live[power] -= size
-            storages.pop(identity, None)
+            gone = storages.pop(identity)
+            live[gone.power] -= gone.size
 
-        storages[identity] = (power, weakref.ref(storage, remove))
+        storages[identity] = _Storage(power, size, weakref.ref(storage, remove))
         live[power] += size
         self._largest[power] = max(self._largest[power], size)
         now = Footprint(*live)
         for scale, (most, _) in self._peaks.items() if size else ():
             if (amount := now.at(scale)) > most:
                 self._peaks[scale] = (amount, now)
+
+
+def _place(tensor: Tensor) -> tuple[int, int]:
+    return compat.storage_id(tensor), int(tensor.storage_offset())
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
