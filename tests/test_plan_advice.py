@@ -93,6 +93,7 @@ def test_a_launch_bound_job_is_replayed_and_not_compared_with_its_slow_self():
     phase = planned(job(busy=0.05, megabytes=200, epoch=16), "--link", "pcie4")
     assert (phase["advice"]["gpus"], phase["advice"]["command"]) == (1, "paceline run train.py")
     assert row(phase, "ddp", 1)["bottleneck"] == "host"
+    assert row(phase, "paceline", 1)["high"] < 32 / 0.010  # the GPU's own work takes 10 ms
     assert row(phase, "ddp", 4)["efficiency"] > 0.9  # and still far behind one GPU, replayed
     assert row(phase, "paceline", 1)["samples_per_s"] > row(phase, "ddp", 4)["samples_per_s"]
 

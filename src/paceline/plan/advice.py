@@ -11,15 +11,10 @@ from paceline.plan.record import Advice, Row
 WORTH = 0.7  # the least efficiency at which GPUs are recommended
 _GAIN = 1.25  # that a larger batch must bring, since it changes the training
 _REPLAY_GAIN = 1.05
-_MOST_GROWTH_ALONE = 8
-_MOST_GROWTH = 32  # of the total batch. ResNet-50 keeps its accuracy from 256 to 8,192.
+# The total batch may grow by the first, or by the number of GPUs up to the second. ResNet-50 keeps
+# its accuracy from 256 to 8,192.
+_FREE_GROWTH, _MOST_GROWTH = 4, 32
 _FEWEST_UPDATES = 16  # an epoch
-
-
-def largest_batch(job: Job, setting: Setting) -> int | None:
-    if job.memory is None or setting.memory_bytes is None or not job.view.phase.batch:
-        return None
-    return job.memory.largest_batch(job.batch, job.unit, setting.memory_bytes)
 
 
 def advise(job: Job, setting: Setting, clusters: Sequence[Cluster]) -> Advice:
@@ -38,7 +33,7 @@ def advise(job: Job, setting: Setting, clusters: Sequence[Cluster]) -> Advice:
         largest_batch=options.largest,
         workers=chosen.workers,
         learning_rate=instructions.learning_rate(job, chosen),
-        reason=instructions.reason(chosen, beyond),
+        reason=instructions.reason(chosen, beyond, options.alone(job.total_batch)),
         changes=list(instructions.changes(job, chosen)),
         warnings=list(instructions.warnings(job, chosen, options.largest)),
         command=instructions.command(job, chosen),
@@ -49,13 +44,13 @@ def advise(job: Job, setting: Setting, clusters: Sequence[Cluster]) -> Advice:
 class _Options:
     def __init__(self, job: Job, setting: Setting) -> None:
         self._job, self._setting = job, setting
-        self.largest = largest_batch(job, setting)
+        self.largest, self._largest_replayed = self._fitting(False), self._fitting(True)
 
     def best_alone(self) -> Row:
-        best = self._alone(self._job.total_batch)
+        best = self.alone(self._job.total_batch)
         knows_batch = self._job.view.phase.batch > 0
-        while knows_batch and 2 * best.total_batch <= self._most(_MOST_GROWTH_ALONE):
-            larger = self._alone(2 * best.total_batch)
+        while knows_batch and 2 * best.total_batch <= self._most(1):
+            larger = self.alone(2 * best.total_batch)
             is_whole = larger.total_batch == 2 * best.total_batch
             if not is_whole or larger.samples_per_s < _GAIN * best.samples_per_s:
                 break
@@ -67,16 +62,18 @@ class _Options:
         job, rows = self._job, []
         least = cluster.gpus * job.unit
         totals = (job.total_batch, cluster.gpus * job.batch, cluster.gpus * single_batch)
-        evenly = {min(each, self._most(_MOST_GROWTH)) // least * least for each in totals}
+        evenly = {min(each, self._most(cluster.gpus)) // least * least for each in totals}
         for total in sorted(evenly - {0}):
             row = self._faster(cluster, total)
             # One GPU could take a larger batch too, and its gain from that is not the cluster's.
-            row.efficiency = row.samples_per_s / cluster.gpus / self._alone(total).samples_per_s
+            sizes = (total, min(total, self._largest_replayed or total))
+            alone = max(self.alone(size).samples_per_s for size in sizes)
+            row.efficiency = row.samples_per_s / cluster.gpus / alone
             rows += [row] if row.fits is not False else []
         best = max(rows, key=lambda row: row.samples_per_s, default=None)
         return next((row for row in rows if row.efficiency >= WORTH), best)
 
-    def _alone(self, batch: int) -> Row:
+    def alone(self, batch: int) -> Row:
         return self._faster(self._setting.cluster(1), min(batch, self.largest or batch))
 
     def _faster(self, cluster: Cluster, total: int) -> Row:
@@ -90,9 +87,16 @@ class _Options:
         least = written.samples_per_s * (1 / _REPLAY_GAIN if is_rewrite else _REPLAY_GAIN)
         return paced if paced.samples_per_s > least and paced.fits is not False else written
 
-    def _most(self, growth: int) -> int:
+    def _fitting(self, replayed: bool) -> int | None:
+        job, capacity = self._job, self._setting.memory_bytes
+        if job.memory is None or capacity is None or not job.view.phase.batch:
+            return None
+        return job.memory.largest_batch(job.batch, job.unit, capacity, replayed)
+
+    def _most(self, gpus: int) -> int:
         """The largest total batch that may be recommended."""
-        job, most = self._job, growth * self._job.total_batch
+        job = self._job
+        most = min(max(_FREE_GROWTH, gpus), _MOST_GROWTH) * job.total_batch
         if job.epoch_samples:
             most = min(most, job.epoch_samples // (_FEWEST_UPDATES if job.trains else 1))
         return max(most, job.total_batch)

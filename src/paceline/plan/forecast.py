@@ -9,11 +9,11 @@ from paceline.plan.job import Job
 from paceline.plan.links import Link
 from paceline.plan.model import Cluster, Estimate, Strategy
 from paceline.plan.record import Row
+from paceline.plan.timing import Times
 
 # Shares by which one GPU's step may be off, from the benchmarks of the doctor and the plan.
 _NOISE, _TRIED, _EXTRAPOLATED, _SAVING = 0.03, 0.1, 0.3, 0.25
 _LOADER_DOUBT = 1.15
-_GRAPHS = 0.1  # of the tensors' memory, which replay adds
 _NOTABLE = 0.15  # of the step
 
 
@@ -42,10 +42,9 @@ def row(
     is_one_process = strategy != "ddp" and cluster.nodes == 1
     scale = (total_batch if is_one_process else batch) / job.batch  # of one loader's batches
     cores = setting.cores / (1 if is_one_process else cluster.gpus_per_node)
-    work = job.work(batch, replayed=strategy == "paceline")
-    estimate = _widened(
-        model.estimate(work, strategy, cluster), _doubt_ms(job, batch, work.step_ms)
-    )
+    replayed = strategy == "paceline"
+    estimate = model.estimate(job.work(batch, replayed), strategy, cluster)
+    estimate = _with_own_doubt(estimate, job, batch, job.times(batch, replayed))
     workers = None
     if (supply := job.supply) is not None:
         workers = supply.workers_for(estimate.ms, scale, cores) if tune_loader else supply.workers
@@ -76,19 +75,18 @@ def row(
     )
 
 
-def _doubt_ms(job: Job, batch: int, step_ms: float) -> float:
-    scale, plain_ms = batch / job.batch, job.times(batch, False).step_ms
+def _with_own_doubt(estimate: Estimate, job: Job, batch: int, times: Times) -> Estimate:
+    """That of one GPU's step, which is independent of the scaling model's."""
+    scale, saved_ms = batch / job.batch, job.times(batch, False).step_ms - times.step_ms
     is_tried = job.timing.is_measured(scale) and job.devices == 1
     share = (_NOISE if scale == 1 else _TRIED) if is_tried else _EXTRAPOLATED
-    return min(math.hypot(share * step_ms, _SAVING * (plain_ms - step_ms)), step_ms / 2)
-
-
-def _widened(estimate: Estimate, by_ms: float) -> Estimate:
-    """By a doubt that is independent of its own."""
-    below, above = estimate.ms - estimate.least_ms, estimate.most_ms - estimate.ms
-    least_ms = max(estimate.ms - math.hypot(below, by_ms), estimate.least_ms / 2)
+    idle_ms = max(0.0, times.step_ms - (times.gpu_ms or 0.0))  # no more than that can go
+    below = (share * times.step_ms, min(_SAVING * saved_ms, idle_ms / 2))
+    above = (share * times.step_ms, _SAVING * saved_ms)
     return dataclasses.replace(
-        estimate, least_ms=least_ms, most_ms=estimate.ms + math.hypot(above, by_ms)
+        estimate,
+        least_ms=estimate.ms - math.hypot(estimate.ms - estimate.least_ms, *below),
+        most_ms=estimate.ms + math.hypot(estimate.most_ms - estimate.ms, *above),
     )
 
 
@@ -98,6 +96,4 @@ def _memory(job: Job, strategy: Strategy, cluster: Cluster, batch: int) -> int |
     scale, more_bytes = batch / job.batch, 0.0
     if cluster.gpus > 1 and job.trains:  # DDP's buckets, or gradients on their way to GPU 0
         more_bytes += sum({each.name: each.weights.trained_bytes for each in job.calls}.values())
-    if strategy == "paceline" and job.timing.can_replay:
-        more_bytes += _GRAPHS * job.memory.sizing.peak_bytes(scale)
-    return job.memory.needed(scale, more_bytes)
+    return job.memory.needed(scale, strategy == "paceline" and job.timing.can_replay, more_bytes)

@@ -40,7 +40,8 @@ def uses_ddp(job: Job) -> bool:
     return job.view.rank.facts.ddp_at is not None
 
 
-def reason(chosen: Row, beyond: Row | None) -> str:
+def reason(chosen: Row, beyond: Row | None, unchanged: Row) -> str:
+    """`beyond` has more GPUs, and `unchanged` is one at the script's batch."""
     sentences = []
     if chosen.gpus > 1:
         sentences.append(f"Each GPU does {chosen.efficiency:.0%} of what it could do alone.")
@@ -52,6 +53,12 @@ def reason(chosen: Row, beyond: Row | None) -> str:
         )
     elif chosen.gpus == 1:
         sentences.append("No more GPUs were asked about that this batch and data set could use.")
+    if chosen.total_batch > unchanged.total_batch:
+        paced = " under `paceline run`" * (unchanged.strategy == "paceline")
+        sentences.append(
+            f"At a batch of {unchanged.total_batch:,}, one GPU reaches "
+            f"{unchanged.samples_per_s:,.0f}{paced}."
+        )
     return " ".join(sentences)
 
 

@@ -11,6 +11,7 @@ from paceline.plan.errors import PlanError
 
 _CONTEXT = 2**29  # CUDA's own, outside the allocator
 _USABLE = 0.89  # of the rest; the allocator's gaps between tensors take the remainder
+_GRAPHS = 0.1  # of the tensors' memory, which replay adds
 _MOST_SCALE = 2**24
 _ROUNDING = 0.02  # that a round number may cost of the largest batch
 _UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}  # cards are sold by the binary gigabyte
@@ -21,19 +22,22 @@ class Memory:
     sizing: Sizing
     is_weighed: bool  # or else extrapolated from the run's peak
 
-    def needed(self, scale: float, more_bytes: float = 0.0) -> int:
+    def needed(self, scale: float, replayed: bool = False, more_bytes: float = 0.0) -> int:
         """The smallest card on which it would run."""
         workspace = self.sizing.largest.at(scale)  # as for a convolution's transposed input
-        return round(_CONTEXT + (self.sizing.peak_bytes(scale) + workspace + more_bytes) / _USABLE)
+        tensors = self.sizing.peak_bytes(scale) * (1 + _GRAPHS * replayed)
+        return round(_CONTEXT + (tensors + workspace + more_bytes) / _USABLE)
 
-    def largest_batch(self, batch: int, unit: int, capacity: int) -> int | None:
+    def largest_batch(
+        self, batch: int, unit: int, capacity: int, replayed: bool = False
+    ) -> int | None:
         """A round multiple of `unit`, or 0. None if memory does not grow with the batch."""
         if self.needed(_MOST_SCALE) <= capacity:
             return None
         fits, fails = 0, _MOST_SCALE * batch // unit
         while fails - fits > 1:
             middle = (fits + fails) // 2
-            if self.needed(middle * unit / batch) <= capacity:
+            if self.needed(middle * unit / batch, replayed) <= capacity:
                 fits = middle
             else:
                 fails = middle
