@@ -164,6 +164,24 @@ def test_counts_fill_machines_of_eight_and_data_parallel_stays_in_one():
     assert "--nnodes 8 " in phase["advice"]["command"]
 
 
+def test_an_odd_count_gets_equal_machines():
+    phase = planned(job(), "--gpus", "20", "--link", "nvlink4", "--network", "ib400")
+    assert "--nnodes 4 " in phase["advice"]["command"]
+    assert "--nproc-per-node 5 " in phase["advice"]["command"]
+
+
+def test_keras_is_not_told_to_set_workers():
+    run = job(waiting=400.0)
+    run.ranks[0].loaders[0].by_keras = True
+    assert not any("workers" in change for change in planned(run)["advice"]["changes"])
+
+
+def test_no_batch_is_listed_beyond_the_data_set():
+    phase = planned(job(epoch=4))
+    assert phase["advice"]["largest_batch"] > 1000
+    assert [each["total_batch"] for each in phase["batches"]] == [8, 16, 32, 64, 128]
+
+
 def test_a_doctors_run_is_extrapolated_and_says_so():
     run = job()
     run.ranks[0].phases[0].sizing = None

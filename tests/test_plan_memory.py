@@ -101,7 +101,8 @@ def weighed(make, batch):
     finally:
         assert compat.remove_mode(weighing)
     assert weighing.failure is None
-    return Sizing(footprints=weighing.footprints())
+    weighing.describe(sizing := Sizing())
+    return sizing
 
 
 @pytest.mark.parametrize(

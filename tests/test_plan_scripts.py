@@ -19,12 +19,13 @@ def at_exit(): pass
 class Net(nn.Sequential):
     def forward(self, x):
         inside(x)
+        self.calls = getattr(self, "calls", 0) + 1
         return super().forward(x)
 model = Net(nn.Linear(20, 40), nn.BatchNorm1d(40), nn.Dropout(0.1), nn.Linear(40, 1))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
 def state():
     tensors = [*model.state_dict().values(), *(w.grad for w in model.parameters()), torch.rand(1)]
-    return [each.double().sum().item() for each in tensors]
+    return [model.calls, *(each.double().sum().item() for each in tensors)]
 def train(steps):
     for step in range(steps):
         optimizer.zero_grad()
@@ -86,10 +87,7 @@ def test_trials_leave_state_logs_and_output_alone(tmp_path):
             logging.info("%d", len(x))
         def at_exit():
             torch.save(model.state_dict(), "last.pt")
-        class Last:
-            def __del__(self, state=state, write=os.write):
-                write(1, repr(state()[:-1]).encode())
-        last = Last()
+            print(state())
         train(30)
         """,
     )
@@ -109,8 +107,63 @@ def test_trials_leave_state_logs_and_output_alone(tmp_path):
 def test_a_model_that_writes_files_gets_no_trials(tmp_path, writing):
     seen = unnoticed(tmp_path, SCRIPT, f"def inside(x): {writing}\ntrain(30)\n")
     assert seen.trials == {}
-    assert "it writes a file" in " ".join(seen.phase["notes"])
+    assert "the model writes a file" in " ".join(seen.phase["notes"])
     assert "extrapolated" in " ".join(seen.phase["notes"])
+
+
+@pytest.mark.parametrize(
+    ("part", "reason"),
+    [
+        (
+            "import gzip\nlog = gzip.GzipFile('log.gz', 'w', mtime=0)\n"
+            "def inside(x): log.write(b'.')\ntrain(30)\n",
+            "a GzipFile is still open",
+        ),
+        (
+            "import numpy\nbank = numpy.memmap('bank', 'int32', 'w+', shape=1)\n"
+            "def inside(x): bank[0] += 1\ntrain(30)\n",
+            "bank is mapped into memory",
+        ),
+        (
+            "model.log = open('log', 'w')\ndef inside(x): model.log.write('.')\ntrain(30)\n"
+            "del model\nprint(open('log').read())\n",
+            "Net has an open file",
+        ),
+        (
+            "def hook(log): return lambda *_: log.write('.') and None\n"
+            "model.register_forward_hook(hook(open('log', 'w')))\ntrain(30)\n"
+            "del model\nprint(open('log').read())\n",
+            "Net has an open file",
+        ),
+        (
+            "class Last:\n    def __del__(self): print(self.model.calls)\n"
+            "last = Last()\nlast.model = model\ntrain(30)\n",
+            "Last.__del__ has yet to run",
+        ),
+    ],
+    ids=["compressed", "mapped", "closed with the model", "closed with a hook", "finalizer"],
+)
+def test_what_cannot_be_guarded_rules_trials_out(tmp_path, part, reason):
+    seen = unnoticed(tmp_path, SCRIPT, part)
+    assert seen.trials == {} and reason in " ".join(seen.phase["notes"])
+
+
+def test_a_sparse_gradient_counts_only_its_rows(tmp_path):
+    seen = unnoticed(
+        tmp_path,
+        """
+        import torch
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(10_000, 8, sparse=True)
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        for step in range(20):
+            optimizer.zero_grad()
+            table(torch.randint(10_000, (16,))).square().sum().backward()
+            optimizer.step()
+        print(table.weight.sum().item())
+        """,
+    )
+    assert seen.phase["observed"]["gradient_bytes"] == 16 * (8 * 4 + 8)
 
 
 def test_running_out_of_memory_ends_only_the_larger_trials(tmp_path):

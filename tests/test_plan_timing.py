@@ -6,7 +6,7 @@ from test_doctor_traces import observed, steady
 from paceline.diagnose.pace import Pace
 from paceline.diagnose.views import groups
 from paceline.observe.record import Stretch
-from paceline.observe.sizing.record import Sizing, Trial
+from paceline.observe.sizing.record import Footprint, Sizing, Trial
 from paceline.plan.job import Job
 
 
@@ -39,6 +39,15 @@ def test_the_gpu_falls_behind_where_the_work_is(tmp_path, scale, has_trials):
     run = observed(tmp_path, narrowing(1), batch=64, phase=sizing, in_parts=True)
     predicted_ms = Job(groups(run)[0]).times(int(64 * scale), False).step_ms
     assert predicted_ms == pytest.approx(sum(steady(narrowing(scale)).values()), rel=0.04)
+
+
+def test_a_loss_over_pairs_outgrows_the_trials(tmp_path):
+    trials = [Trial(each, gpu_ms(each)) for each in (1, 2, 4, 8)]
+    sizing = {"sizing": Sizing(trials=trials, made=Footprint(0, 100, 100))}
+    job = Job(groups(observed(tmp_path, narrowing(1), batch=64, phase=sizing))[0])
+    half_by_trials, half_squared = gpu_ms(8) / 2, 64 * gpu_ms(1) / 2
+    assert job.times(8 * 64, False).gpu_ms == pytest.approx(half_by_trials + half_squared, rel=0.01)
+    assert not job.timing.is_measured(8)
 
 
 def test_a_full_queue_holds_the_host_back():

@@ -35,7 +35,7 @@ def advise(job: Job, setting: Setting, clusters: Sequence[Cluster]) -> Advice:
         learning_rate=instructions.learning_rate(job, chosen),
         reason=instructions.reason(chosen, beyond, options.alone(job.total_batch)),
         changes=list(instructions.changes(job, chosen)),
-        warnings=list(instructions.warnings(job, chosen, options.largest)),
+        warnings=list(instructions.warnings(job, chosen)),
         command=instructions.command(job, chosen),
         prediction=chosen,
     )
@@ -66,9 +66,9 @@ class _Options:
         for total in sorted(evenly - {0}):
             row = self._faster(cluster, total)
             # One GPU could take a larger batch too, and its gain from that is not the cluster's.
-            sizes = (total, min(total, self._largest_replayed or total))
+            sizes = {row.batch_per_gpu, total, min(total, self._largest_replayed or total)}
             alone = max(self.alone(size).samples_per_s for size in sizes)
-            row.efficiency = row.samples_per_s / cluster.gpus / alone
+            row.efficiency = min(1.0, row.samples_per_s / cluster.gpus / alone)
             rows += [row] if row.fits is not False else []
         best = max(rows, key=lambda row: row.samples_per_s, default=None)
         return next((row for row in rows if row.efficiency >= WORTH), best)
@@ -79,8 +79,9 @@ class _Options:
     def _faster(self, cluster: Cluster, total: int) -> Row:
         """`paceline run` does all that `nn.DataParallel` does, so that is never the choice."""
         job, setting = self._job, self._setting
-        written = forecast.row(job, setting, "ddp", cluster, total, tune_loader=True)
-        paced = forecast.row(job, setting, "paceline", cluster, total, tune_loader=True)
+        tunes = job.loader is not None and not job.loader.by_keras  # `fit` has no such setting
+        written = forecast.row(job, setting, "ddp", cluster, total, tunes)
+        paced = forecast.row(job, setting, "paceline", cluster, total, tunes)
         if instructions.uses_ddp(job) and cluster.gpus > 1 and cluster.nodes == 1:
             return written
         is_rewrite = instructions.uses_data_parallel(job) and cluster.gpus > 1

@@ -67,7 +67,7 @@ def row(
         samples_per_s=rate,
         low=low,
         high=high,
-        epoch_s=job.epoch_samples and -(-job.epoch_samples // total_batch) * estimate.ms / 1000,
+        epoch_s=job.epoch_samples and max(job.epoch_samples, total_batch) / rate,
         memory_bytes=needed,
         fits=None if needed is None or capacity is None else needed <= capacity,
         bottleneck=estimate.bottleneck,

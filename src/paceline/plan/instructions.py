@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from paceline.diagnose import loading
 from paceline.diagnose.views import spell
 from paceline.plan.job import Job
 from paceline.plan.model import Bottleneck
@@ -45,6 +44,8 @@ def reason(chosen: Row, beyond: Row | None, unchanged: Row) -> str:
     sentences = []
     if chosen.gpus > 1:
         sentences.append(f"Each GPU does {chosen.efficiency:.0%} of what it could do alone.")
+        is_split = chosen.strategy != "ddp" and chosen.nodes == 1
+        sentences.append(f"The GPUs {'split' if is_split else 'multiply'} the script's batch.")
     if beyond is not None:
         sentences.append(
             f"{beyond.gpus:,} GPUs would reach {beyond.samples_per_s:,.0f} samples a second at a "
@@ -52,7 +53,7 @@ def reason(chosen: Row, beyond: Row | None, unchanged: Row) -> str:
             f"one can; the limit is {LIMITS[beyond.bottleneck]}."
         )
     elif chosen.gpus == 1:
-        sentences.append("No more GPUs were asked about that this batch and data set could use.")
+        sentences.append("No other count in `--gpus` suits this batch, card and data set.")
     if chosen.total_batch > unchanged.total_batch:
         paced = " under `paceline run`" * (unchanged.strategy == "paceline")
         sentences.append(
@@ -68,45 +69,39 @@ def learning_rate(job: Job, chosen: Row) -> str:
     factor, rules = chosen.total_batch / job.total_batch, []
     for name, rate in (job.view.rank.facts.optimizers or {"the optimizer": None}).items():
         if _LINEAR.search(name):
-            rule, by = "in proportion to the total batch, with a warm-up", factor
+            rule, by = "with the total batch (after a warm-up)", factor
         elif _SQUARE_ROOT.search(name):
-            rule, by = "by the square root of the total batch's growth", math.sqrt(factor)
+            rule, by = "with the square root of the total batch", math.sqrt(factor)
         else:
             rules.append(f"No rule is known for {name}: tune the rate again if the batch changes.")
             continue
         values = f", from {rate:.3g} to {rate * by:.3g}" if rate else ""
-        change = "keep it here" if factor == 1 else f"here {by:.3g} times{values}"
-        rules.append(f"Scale {name}'s {rule}: {change}.")
+        change = "so it stays" if factor == 1 else f"so multiply it by {by:.3g}{values}"
+        rules.append(f"For {name} it goes {rule}, {change}.")
     return " ".join(rules)
 
 
 def changes(job: Job, chosen: Row) -> Iterator[str]:
     has_ranks = _has_ranks(job, chosen)
     if has_ranks and not uses_ddp(job):
-        yield "Wrap the model in `DistributedDataParallel`, with a `DistributedSampler`."
+        if job.trains:
+            yield "Wrap the model in `DistributedDataParallel`."
+        sampler = ", as a `DistributedSampler` does" * (job.loader is not None)
+        yield f"Give each rank its own GPU and its own share of the data{sampler}."
     elif chosen.gpus > 1 and not has_ranks and not uses_data_parallel(job):
         yield "Wrap the model in `nn.DataParallel`."
-    if job.view.phase.batch:
+    if now := job.view.phase.batch:
         wanted = chosen.batch_per_gpu if has_ranks else chosen.total_batch
-        fate = (
-            "Each rank loads that many, so the GPUs multiply it" if has_ranks else "GPUs split it"
-        )
-        fate = f" {fate}." * (chosen.gpus > 1)
-        if wanted != (now := job.view.phase.batch):
-            yield f"Give a step {wanted:,} samples, in place of {now:,}.{fate}"
-        elif fate:
-            yield f"Keep a step's {now:,} samples.{fate}"
-    if job.supply is not None and chosen.workers != job.supply.workers:
-        loader = loading.loader_of(job.view, job.view.of("input")[0])
-        where = f" at {spell(loader.made_at)}" if loader and loader.made_at else ""
-        name = "workers" if loader and loader.by_keras else "num_workers"
-        yield f"Set `{name}={chosen.workers}`{where} (it is {job.supply.workers} now)."
+        if wanted != now:
+            parts = f", as {job.micro_batches} of {wanted // job.micro_batches:,}"
+            yield f"Make the batch {wanted:,}{parts * (job.micro_batches > 1)} (it is {now:,} now)."
+    if job.loader is not None and chosen.workers != job.loader.workers:
+        where = f" at {spell(job.loader.made_at)}" if job.loader.made_at else ""
+        yield f"Set `num_workers={chosen.workers}`{where} (it is {job.loader.workers} now)."
 
 
-def warnings(job: Job, chosen: Row, largest: int | None) -> Iterator[str]:
-    if largest == 0:
-        yield "Not even the smallest batch fits this card."
-    elif chosen.total_batch < job.total_batch:
+def warnings(job: Job, chosen: Row) -> Iterator[str]:
+    if chosen.batch_per_gpu < job.batch and chosen.gpus == 1:
         passes = -(-job.total_batch // chosen.total_batch)
         keep = f" To keep it, accumulate gradients over {passes} passes." * job.trains
         yield f"The script's batch of {job.total_batch:,} does not fit this card.{keep}"

@@ -3,6 +3,7 @@
 import functools
 import math
 
+from paceline.diagnose.loading import loader_of
 from paceline.diagnose.views import Group
 from paceline.observe.sizing.record import Calls, Weights
 from paceline.plan import memory, supply
@@ -22,7 +23,8 @@ class Job:
         self.epoch_samples = (phase.steps_per_epoch or 0) * self.total_batch or None
         self.cores = (rank.cores.allowed if rank.cores else 0.0) or 1.0
         neighbours = sum(each.host == rank.host for each in view.run.ranks)
-        self.supply = supply.of(view, self.cores / neighbours)
+        self.loader = loader_of(view, view.of("input")[0]) if view.of("input") else None
+        self.supply = self.loader and supply.of(view, self.loader, self.cores / neighbours)
         self.timing = Timing(view, self.supply.waiting_ms if self.supply else 0.0)
         self.memory = memory.of(view)
         self.calls = phase.sizing.calls if phase.sizing and phase.sizing.calls else self._spanned()
@@ -36,6 +38,11 @@ class Job:
     def unit(self) -> int:
         """The smallest batch: a step may cut its samples into several micro-batches."""
         return self.batch // math.gcd(self.batch, *(each.batch for each in self.calls))
+
+    @property
+    def micro_batches(self) -> int:
+        """Into which a step's samples are cut."""
+        return max(1, self.batch // (max(each.batch for each in self.calls) or self.batch))
 
     def work(self, batch: int, replayed: bool = False) -> Work:
         times, view = self.times(batch, replayed), self.view

@@ -9,6 +9,7 @@ from paceline.plan import forecast, links
 from paceline.plan.forecast import Setting
 from paceline.plan.job import Job
 from paceline.plan.model import Cluster
+from paceline.plan.record import PhasePlan
 
 _NVLINK = "nvlink3"
 _WORTH_A_LINK = 0.1
@@ -19,11 +20,13 @@ def about_phase(job: Job, setting: Setting, clusters: Sequence[Cluster]) -> list
     return sentences([*_nvlink(job, setting, clusters), *gaps, *_basis(job)])
 
 
-def about_run(rank: Rank) -> list[str]:
-    return sentences(_limits(rank))
+def about_run(rank: Rank, phases: Sequence[PhasePlan]) -> list[str]:
+    return sentences(_limits(rank, phases))
 
 
-def _limits(rank: Rank) -> Iterator[str]:
+def _limits(rank: Rank, phases: Sequence[PhasePlan]) -> Iterator[str]:
+    if len({each.advice.command for each in phases}) > 1:
+        yield f"each phase is planned as if alone; in one job, follow that for {phases[0].name}"
     if not rank.on_gpu:
         yield (
             'no GPU was used, so a "GPU" here is a device as fast as this process, and gains '
@@ -53,8 +56,7 @@ def _basis(job: Job) -> Iterator[str]:
         yield "memory is extrapolated from the whole run's peak, so the largest batch errs low"
     if view.on_gpu and view.pace is None:
         yield "no kernels were profiled, so no gain from replay is counted"
-    passes = sum(each.calls for each in view.of("backward")) * view.phase.steady_steps
-    if passes > 1.5 * view.phase.updates > 0:
+    if job.trains and job.micro_batches > len(job.work(job.batch).exchanges):
         yield "DDP is taken to exchange gradients once an update: accumulate under `no_sync()`"
 
 

@@ -1,5 +1,6 @@
 """Make a plan of a run."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -61,13 +62,14 @@ def _plan(run: Run, question: Question) -> Plan:
     jobs = [Job(group) for group in phases]
     setting = _setting(jobs[0], question)
     clusters = _clusters(setting, question)
+    plans = [_of_phase(job, setting, clusters, question.batches) for job in jobs]
     return Plan(
         link=setting.link,
         network=setting.network if any(each.nodes > 1 for each in clusters) else None,
         memory_bytes=setting.memory_bytes,
         cores=setting.cores,
-        phases=[_of_phase(job, setting, clusters, question.batches) for job in jobs],
-        notes=[*about_run, *notes.about_run(jobs[0].view.rank)],
+        phases=plans,
+        notes=[*about_run, *notes.about_run(jobs[0].view.rank, plans)],
     )
 
 
@@ -90,8 +92,13 @@ def _setting(job: Job, question: Question) -> Setting:
 def _clusters(setting: Setting, question: Question) -> list[Cluster]:
     """One GPU is always among them, as the yardstick."""
     counts, nodes = sorted(set(question.gpus)), question.nodes
-    shapes = [(n * (nodes or 1), nodes or -(-n // _GPUS_A_MACHINE)) for n in counts]
+    shapes = [(n * nodes, nodes) if nodes else (n, _fewest_machines(n)) for n in counts]
     return [setting.cluster(*shape) for shape in dict.fromkeys([(1, 1), *shapes])]
+
+
+def _fewest_machines(gpus: int) -> int:
+    """Each with as many, as torchrun's command has it."""
+    return gpus // max(each for each in range(1, _GPUS_A_MACHINE + 1) if gpus % each == 0)
 
 
 def _of_phase(
@@ -100,8 +107,9 @@ def _of_phase(
     advised = advice.advise(job, setting, clusters)
     largest = advised.largest_batch
     usual = [int(job.batch * scale) // job.unit * job.unit for scale in _SCALES]
-    usual = [size for size in usual if largest is None or size <= largest]
-    sizes = {*usual, *batches, largest or 0} if job.view.phase.batch else set()
+    most = min(math.inf if largest is None else largest, job.epoch_samples or math.inf)
+    usual = [size for size in (*usual, largest or 0) if size <= most]
+    sizes = {*usual, *batches} if job.view.phase.batch else set()
     alone = setting.cluster(1)
     return PhasePlan(
         name=job.name,

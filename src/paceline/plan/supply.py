@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from paceline.diagnose import loading
 from paceline.diagnose.views import View, total
+from paceline.observe.record import Loader
 
 _RESERVE = 1.25  # of supply over demand, for batches that take longer than most
 _NOTABLE = 0.05  # of the step
@@ -41,12 +42,9 @@ def _pace(workers: int, cpu_share: float, cores: float) -> float:
     return max(1 / workers, cpu_share / max(cores - 1, cores / 2))
 
 
-def of(view: View, cores: float) -> Supply | None:
-    """None without a DataLoader. `cores` are those that the observed process had."""
+def of(view: View, loader: Loader, cores: float) -> Supply:
+    """`cores` are those that the observed process had."""
     spends = view.of("input")
-    loader = loading.loader_of(view, spends[0]) if spends else None
-    if loader is None:
-        return None
     share = 1 / max(1, view.rank.facts.replicas)
     working_ms = max(loader.fetch_ms - loader.fetch_queued_ms, 0.0)
     cpu_share = min(1.0, loader.fetch_cpu_ms / working_ms) if working_ms else 1.0

@@ -300,6 +300,11 @@ PREPARE_PROFILER = "_prepare_trace"  # of the class that every kind of torch pro
 FILE_WRITER = (_C, "PyTorchFileWriter")  # with which `torch.save` opens a file, unseen by Python
 
 
+def sparse_bytes(tensor: Any) -> int:
+    """Without coalescing it."""
+    return int(tensor._values().nbytes + tensor._indices().nbytes)
+
+
 def has_compiled() -> bool:
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return bool(counters.get("stats", {}).get("unique_graphs"))

@@ -17,19 +17,26 @@ Table = list[list[str]]  # the header first
 
 
 def headline(advice: Advice) -> str:
+    if advice.largest_batch == 0:
+        return "a card with more memory"
     row = advice.prediction
     batch = f"batch {row.total_batch:,}" + f" ({row.batch_per_gpu:,} each)" * (row.gpus > 1)
     machines = f" in {row.nodes:,} machines" * (row.nodes > 1)
-    how = "as written" if _how(row) == "as written" else f"with {_how(row)}"
-    return f"{words.count(row.gpus, 'GPU')}{machines}, {batch}, {how}"
+    return f"{words.count(row.gpus, 'GPU')}{machines}, {batch}, with {_how(row)}"
 
 
 def advised(plan: Plan, phase: PhasePlan) -> list[tuple[str, str]]:
     advice, row = phase.advice, phase.advice.prediction
+    if advice.largest_batch == 0:
+        needs = f"the script's needs {words.size(row.memory_bytes or 0)}"
+        return [("Why", f"Not even the smallest batch fits this card, and {needs}.")]
     gain = row.samples_per_s / phase.observed.samples_per_s
     speed = f"{words.figure(row.samples_per_s)} samples a second ({_range(row)})"
     speed += f", {gain:.1f} times the measured; the limit is {LIMITS[row.bottleneck]}"
-    facts = [("Predicted", speed), ("Why", advice.reason)]
+    facts = [
+        ("Predicted" + ", with the changes" * bool(advice.changes), speed),
+        ("Why", advice.reason),
+    ]
     if advice.largest_batch is not None and plan.memory_bytes is not None:
         fits = f"{advice.largest_batch:,} on one GPU with {words.size(plan.memory_bytes)}"
         facts.append(("Largest batch", f"{fits} (predicted)"))
@@ -96,7 +103,7 @@ def scaling_table(rows: list[Row]) -> Table:
             row.bottleneck,
         ]
         for row in rows
-        if row.gpus > 1 or row.strategy != "dp"  # on one GPU it is the same as written
+        if row.gpus > 1 or row.strategy != "dp"  # on one GPU it is plain Python
     ]
     return [header, *lines]
 
@@ -118,7 +125,7 @@ def _figures(row: Row) -> list[str]:
 
 def _how(row: Row) -> str:
     is_plain = row.gpus == 1 and row.strategy != "paceline"
-    return "as written" if is_plain else STRATEGIES[row.strategy]
+    return "plain Python" if is_plain else STRATEGIES[row.strategy]
 
 
 def _range(row: Row) -> str:

@@ -52,10 +52,7 @@ class Census:
         if weighing.failure is not None:
             tally.sizing.gaps.append(f"memory could not be measured ({weighing.failure})")
         elif self._steps_left < _WEIGHED_STEPS:
-            tally.sizing.footprints, tally.sizing.largest = (
-                weighing.footprints(),
-                weighing.largest(),
-            )
+            weighing.describe(tally.sizing)
 
     def abandon(self) -> None:
         if self.weighing is not None:
@@ -65,7 +62,8 @@ class Census:
 
     def _weigh(self, tally: Tally, survey: Survey, step: Step) -> None:
         sizing = tally.sizing = survey.result()
-        self.kept.append((sizing, survey.kept))
+        if survey.kept:
+            self.kept.append((sizing, survey.kept))
         models, self.survey = survey.models.values(), None
         weights = [w for m in models for w in (*nn.Module.parameters(m), *nn.Module.buffers(m))]
         batches = {step.samples, *(each.batch for each in sizing.calls)}

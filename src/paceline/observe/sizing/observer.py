@@ -12,7 +12,7 @@ from paceline.observe.probes.models import tensors_in
 from paceline.observe.record import Activity
 from paceline.observe.sizing import trials
 from paceline.observe.sizing.census import Census
-from paceline.observe.sizing.quarantine import quarantine
+from paceline.observe.sizing.quarantine import leak, quarantine
 from paceline.observe.steps import Step
 from paceline.observe.tally import Tally
 from paceline.observe.waits import is_capturing
@@ -39,6 +39,11 @@ class SizingObserver(Observer):
         phases, self.census.kept = self.census.kept, []
         has_ended_well = self.rank.ending in ("finished", "stopped")
         if self.rank.pid != os.getpid() or not has_ended_well or not phases:
+            return
+        if reason := leak():
+            for sizing, _ in phases:
+                sizing.gaps.append(f"no other batch was tried, since {reason}")
+            self._write()
             return
         with contextlib.suppress(KeyboardInterrupt), quarantine(self.folder):
             for sizing, kept in phases:

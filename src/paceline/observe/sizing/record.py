@@ -67,6 +67,7 @@ class Sizing:
     gradients: list[Gradients] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)  # each is the peak at some scale
     largest: Footprint = Footprint(0, 0)  # one tensor of each kind that grows
+    made: Footprint = Footprint(0, 0)  # all tensors of the weighed steps, as a measure of work
     trials: list[Trial] = field(default_factory=list)
     trying: float | None = None  # the scale of a trial that had begun, and never ended
     gaps: list[str] = field(default_factory=list)  # what could not be measured, and why

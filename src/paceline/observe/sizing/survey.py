@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from paceline.observe import waits
 from paceline.observe.probes.models import tensors_in, weights_of
-from paceline.observe.sizing.calls import KeptCall
+from paceline.observe.sizing.calls import KeptCall, has_finalizer
 from paceline.observe.sizing.record import Bucket, Calls, Gradients, Sizing
+from paceline.replay import compat
 
 _FIRST_BUCKET, _BUCKET = 2**20, 25 * 2**20  # DDP's defaults
 _MOST_KEPT, _MOST_CALLS, _MOST_PASSES = 6, 64, 64
@@ -38,7 +39,8 @@ class _Pass:
 
     def note_gradient(self, weight: Tensor) -> None:
         self.tensors += 1
-        self._filling += weight.numel() * weight.element_size()
+        is_sparse = weight.grad is not None and weight.grad.is_sparse
+        self._filling += compat.sparse_bytes(weight.grad) if is_sparse else weight.nbytes
         if self._filling >= (_BUCKET if self._full else _FIRST_BUCKET):
             self._full.append((self._filling, _Moment()))
             self._filling = 0
@@ -57,6 +59,7 @@ class Survey:
         self.kept: list[tuple[KeptCall, Calls]] = []
         self.models: dict[int, nn.Module] = {}
         self._calls: dict[Hashable, Calls] = {}
+        self._unkept: str | None = None
         self._passes: list[_Pass] = []
         self._applied: list[_Pass] = []
 
@@ -67,7 +70,9 @@ class Survey:
         key = (name, repr(weights), shape)  # so a copy of a model counts as the model
         if key not in self._calls and len(self._calls) < _MOST_CALLS:
             calls = self._calls[key] = Calls(name, 0, weights, shape[0] if shape else 0)
-            if shape and shape[0] and len(self.kept) < _MOST_KEPT:
+            if has_finalizer(module):
+                self._unkept = name
+            elif shape and shape[0] and len(self.kept) < _MOST_KEPT:
                 axis = int(tuple(tensors_in(arguments)[0].shape) != shape)
                 self.kept.append((KeptCall(module, arguments, shape[0], axis), calls))
         if key in self._calls:
@@ -106,4 +111,10 @@ class Survey:
         gradients = [
             Gradients(each.tensors, each.ms / whole_ms, each.buckets()) for each in applied
         ]
-        return Sizing(list(self._calls.values()), gradients)
+        sizing = Sizing(list(self._calls.values()), gradients)
+        if self._unkept or not self.kept:
+            self.kept = []
+            why = "no model was called with a batch of tensors"
+            why = f"{self._unkept} has an open file or a finalizer" if self._unkept else why
+            sizing.gaps.append(f"no other batch was tried, since {why}")
+        return sizing

@@ -1,6 +1,5 @@
 """Time a phase's model calls at other batch sizes, once the script has no more use for them."""
 
-import contextlib
 import gc
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +24,7 @@ def run(
 ) -> Iterator[None]:
     """Add to `sizing`, and yield whenever there is something new to save."""
     deadline, too_large = perf_counter() + seconds, float("inf")
-    if not kept:
-        sizing.gaps.append("no other batch was tried: no model was called with a batch of tensors")
-    for scale in _SCALES if kept else ():
+    for scale in _SCALES:
         if scale >= too_large or any((call.batch * scale) % 1 for call, _ in kept):
             continue
         if perf_counter() > deadline or not _has_room(sizing, scale, on_gpu):
@@ -41,7 +38,7 @@ def run(
             sizing.trials.append(Trial(scale, sum(times)))
         except (Exception, SystemExit) as error:
             if not _is_out_of_memory(error):
-                sizing.gaps.append(f"the model failed at {scale:g} times its batch{_why(error)}")
+                sizing.gaps.append(f"a trial at {scale:g} times the batch failed{_why(error)}")
                 deadline = deadline if scale < 1 else 0.0  # a small batch may not divide as needed
             else:
                 sizing.trials.append(Trial(scale, None))
@@ -56,14 +53,13 @@ def _ms(call: KeptCall, batch: int, on_gpu: bool) -> float:
     forward = call.prepare(batch)
 
     def both_ways() -> None:
-        if results := results_in(forward()):
-            torch.autograd.backward(results, [torch.full_like(each, 1e-3) for each in results])
         for weight in nn.Module.parameters(call.module):
             weight.grad = None
+        if results := results_in(forward()):
+            torch.autograd.backward(results, [torch.full_like(each, 1e-3) for each in results])
 
-    with _state_restored(call.module):
-        both_ways()  # which may search for kernels
-        return window.kernels_ms(both_ways) if on_gpu else _host_ms(both_ways)
+    both_ways()  # which may search for kernels
+    return window.kernels_ms(both_ways) if on_gpu else _host_ms(both_ways)
 
 
 def _host_ms(function: Callable[[], None]) -> float:
@@ -73,25 +69,6 @@ def _host_ms(function: Callable[[], None]) -> float:
         function()
         seconds.append(perf_counter() - began)
     return 1000 * statistics.median(seconds)
-
-
-@contextlib.contextmanager
-def _state_restored(module: nn.Module) -> Iterator[None]:
-    """For the sake of a finalizer or a daemon thread, which can outlast every exit handler."""
-    weights = list(nn.Module.parameters(module))
-    gradients = [(weight, weight.grad) for weight in weights]
-    # Keras keeps its moving statistics in weights that are not trained.
-    written = [*nn.Module.buffers(module), *(each for each in weights if not each.requires_grad)]
-    values = [(each, each.to("cpu", copy=True)) for each in written]
-    for weight in weights:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in gradients:
-            weight.grad = gradient
-        for tensor, value in values:
-            tensor.data.copy_(value)
 
 
 def _has_room(sizing: Sizing, scale: float, on_gpu: bool) -> bool:
@@ -110,6 +87,8 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 def _why(error: BaseException) -> str:
     if isinstance(error, Refused):
-        return f": it writes a file or reaches outside its process ({error}), which was refused"
+        return (
+            f": the model writes a file or reaches outside its process ({error}), which was refused"
+        )
     first_line = str(error).strip().partition("\n")[0]
     return f" ({type(error).__name__}: {first_line:.120})"

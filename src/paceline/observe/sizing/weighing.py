@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.observe.sizing.growth import Growth
-from paceline.observe.sizing.record import Footprint
+from paceline.observe.sizing.record import Footprint, Sizing
 from paceline.replay import compat
 
 _SCALES = (1 / 16, 1.0, 4.0, 32.0, 512.0)  # the peak may come at another moment at each
@@ -38,7 +38,7 @@ class Weighing(compat.DispatchMode):
         self._input: tuple[int, int] | None = None
         self._reserved: object = None
         self._live = [0, 0, 0]  # bytes, by power
-        self._largest = [0, 0, 0]
+        self._largest, self._made = [0, 0, 0], [0, 0, 0]
         self._peaks = dict.fromkeys(_SCALES, (0.0, Footprint(0, 0)))
         tensors = list(_tensors(list(weights)))
         on_gpus = (each.device for each in tensors if each.is_cuda)
@@ -59,15 +59,13 @@ class Weighing(compat.DispatchMode):
             self._live[1] += known.size
             known.power = 1
 
-    def footprints(self) -> list[Footprint]:
+    def describe(self, sizing: Sizing) -> None:
         unseen = 0  # such as a library's workspace, or data that stays on the GPU
         if self._device.type == "cuda":
             unseen = max(0, torch.cuda.memory_allocated(self._device) - sum(self._live))
         peaks = dict.fromkeys(peak for _, peak in self._peaks.values())
-        return [Footprint(each.fixed + unseen, each.linear, each.quadratic) for each in peaks]
-
-    def largest(self) -> Footprint:
-        return Footprint(0, *self._largest[1:])
+        sizing.footprints = [replace(each, fixed=each.fixed + unseen) for each in peaks]
+        sizing.largest, sizing.made = Footprint(0, *self._largest[1:]), Footprint(*self._made)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -118,6 +116,7 @@ class Weighing(compat.DispatchMode):
 
         storages[identity] = _Storage(power, size, weakref.ref(storage, remove))
         live[power] += size
+        self._made[power] += size
         self._largest[power] = max(self._largest[power], size)
         now = Footprint(*live)
         for scale, (most, _) in self._peaks.items() if size else ():
