@@ -47,7 +47,7 @@ def test_a_loss_over_pairs_outgrows_the_trials(tmp_path):
     job = Job(groups(observed(tmp_path, narrowing(1), batch=64, phase=sizing))[0])
     half_by_trials, half_squared = gpu_ms(8) / 2, 64 * gpu_ms(1) / 2
     assert job.times(8 * 64, False).gpu_ms == pytest.approx(half_by_trials + half_squared, rel=0.01)
-    assert not job.timing.is_measured(8)
+    assert not job.timing.curve.is_measured(8)
 
 
 def test_a_full_queue_holds_the_host_back():

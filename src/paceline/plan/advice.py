@@ -8,7 +8,7 @@ from paceline.plan.job import Job
 from paceline.plan.model import Cluster
 from paceline.plan.record import Advice, Row
 
-WORTH = 0.7  # the least efficiency at which GPUs are recommended
+_WORTH = 0.7  # the least efficiency at which GPUs are recommended
 _GAIN = 1.25  # that a larger batch must bring, since it changes the training
 _REPLAY_GAIN = 1.05
 # The total batch may grow by the first, or by the number of GPUs up to the second. ResNet-50 keeps
@@ -23,7 +23,7 @@ def advise(job: Job, setting: Setting, clusters: Sequence[Cluster]) -> Advice:
     candidates = [options.best_on(each, single.total_batch) for each in clusters if each.gpus > 1]
     several = [row for row in candidates if row is not None]
     faster = [row for row in several if row.samples_per_s > _GAIN * single.samples_per_s]
-    worthy = [row for row in faster if row.efficiency >= WORTH]
+    worthy = [row for row in faster if row.efficiency >= _WORTH]
     chosen = max(worthy, key=lambda row: row.gpus, default=single)
     beyond = min((r for r in several if r.gpus > chosen.gpus), key=lambda r: r.gpus, default=None)
     return Advice(
@@ -71,7 +71,7 @@ class _Options:
             row.efficiency = min(1.0, row.samples_per_s / cluster.gpus / alone)
             rows += [row] if row.fits is not False else []
         best = max(rows, key=lambda row: row.samples_per_s, default=None)
-        return next((row for row in rows if row.efficiency >= WORTH), best)
+        return next((row for row in rows if row.efficiency >= _WORTH), best)
 
     def alone(self, batch: int) -> Row:
         return self._faster(self._setting.cluster(1), min(batch, self.largest or batch))
@@ -99,5 +99,6 @@ class _Options:
         job = self._job
         most = min(max(_FREE_GROWTH, gpus), _MOST_GROWTH) * job.total_batch
         if job.epoch_samples:
-            most = min(most, job.epoch_samples // (_FEWEST_UPDATES if job.trains else 1))
+            steps = job.epoch_samples // job.total_batch
+            most = min(most, steps // (_FEWEST_UPDATES if job.trains else 1) * job.total_batch)
         return max(most, job.total_batch)

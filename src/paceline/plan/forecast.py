@@ -78,7 +78,7 @@ def row(
 def _with_own_doubt(estimate: Estimate, job: Job, batch: int, times: Times) -> Estimate:
     """That of one GPU's step, which is independent of the scaling model's."""
     scale, saved_ms = batch / job.batch, job.times(batch, False).step_ms - times.step_ms
-    is_tried = job.timing.is_measured(scale) and job.devices == 1
+    is_tried = job.timing.curve.is_measured(scale) and job.devices == 1
     share = (_NOISE if scale == 1 else _TRIED) if is_tried else _EXTRAPOLATED
     idle_ms = max(0.0, times.step_ms - (times.gpu_ms or 0.0))  # no more than that can go
     below = (share * times.step_ms, min(_SAVING * saved_ms, idle_ms / 2))

@@ -24,7 +24,7 @@ class Job:
         self.cores = (rank.cores.allowed if rank.cores else 0.0) or 1.0
         neighbours = sum(each.host == rank.host for each in view.run.ranks)
         self.loader = loader_of(view, view.of("input")[0]) if view.of("input") else None
-        self.supply = self.loader and supply.of(view, self.loader, self.cores / neighbours)
+        self.supply = supply.of(view, self.loader, self.cores / neighbours) if self.loader else None
         self.timing = Timing(view, self.supply.waiting_ms if self.supply else 0.0)
         self.memory = memory.of(view)
         self.calls = phase.sizing.calls if phase.sizing and phase.sizing.calls else self._spanned()

@@ -47,7 +47,7 @@ def _basis(job: Job) -> Iterator[str]:
         yield f"one GPU's step is derived from a run on {job.devices} devices, so it is rough"
     if view.phase.sizing is not None and (scale := view.phase.sizing.trying):
         yield f"the process ended during a trial at {scale:g} times the batch, after the script"
-    if not any(map(job.timing.is_measured, (0.5, 2))):
+    if not any(map(job.timing.curve.is_measured, (0.5, 2))):
         hint = "; `paceline plan SCRIPT` measures them" * (view.phase.sizing is None)
         yield f"times at other batch sizes are extrapolated from this one{hint}"
     if job.memory is None:

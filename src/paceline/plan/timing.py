@@ -8,7 +8,8 @@ from paceline.diagnose.device import graphed
 from paceline.diagnose.lines import loop_lines
 from paceline.diagnose.views import View, total
 from paceline.observe.record import Activity, Site, Stretch
-from paceline.observe.sizing.record import Sizing, Trial
+from paceline.observe.sizing.record import Sizing
+from paceline.plan.curve import Curve
 from paceline.plan.model import BACKWARD, FORWARD, Bottleneck
 
 _MODEL: tuple[Activity, ...] = ("forward", "backward", "step", "syncbn")
@@ -17,7 +18,6 @@ _LEAST_KERNEL_MS = 0.003  # assumed: what a kernel takes however little it has t
 _LEAST_BULK = 0.1  # of the time of even the smallest kernels
 _QUEUE = 1024  # launches that CUDA holds; on an H200 the host got about 1,000 kernels ahead
 _MOST_RUNS = 4  # of a line in one gap, if it is not in a loop over weights
-_NOTABLE = 0.25  # of the work
 _BUSY = 0.7  # of the step, above which the GPU is what limits it
 
 
@@ -36,17 +36,7 @@ class Timing:
         """`waiting_ms` is the part of the observed waits for batches that a loader could spare."""
         self._view, self._waiting_ms, self._loops = view, waiting_ms, loop_lines(view)
         self._replicas = max(1, view.rank.facts.replicas)
-        sizing = view.phase.sizing or Sizing()
-        self._curve = _curve(sizing.trials)
-        self._pairs = sizing.made.quadratic / (sizing.made.at(1) or 1)  # their share of the work
-
-    def is_measured(self, scale: float) -> bool:
-        """Whether trials lie on both sides of it, and no loss over pairs outgrows them."""
-        if self._pairs * (scale - 1) > _NOTABLE:
-            return False
-        return scale == 1 or (
-            bool(self._curve) and self._curve[0][0] <= scale <= self._curve[-1][0]
-        )
+        self.curve = Curve(view.phase.sizing or Sizing(), _bulk_share(view))
 
     @property
     def can_replay(self) -> bool:
@@ -83,7 +73,7 @@ class Timing:
     def _from_spans(self, scale: float) -> Times:
         """On a CPU, or on a GPU whose kernels were not profiled."""
         view = self._view
-        factor = self._with_pairs(self._factor(scale), scale) / self._replicas
+        factor = self.curve.factor(scale) / self._replicas
         lines = [each for each in view.of("script") if self._follows_batch(each.site)]
         step_ms = view.step_ms - self._waiting_ms - total(view.of(*_NOT_ALONE))
         step_ms += (factor - 1) * total([*view.of(*_MODEL), *lines, *view.of("gpu")])
@@ -114,10 +104,10 @@ class Timing:
         """Of the bulk of the model's kernels, for their sum to grow as it did in the trials."""
         own = [each for each in stretches if each.activity in _MODEL]
         bulk_ms = sum(map(_bulk_ms, own))
-        if not (self._curve and bulk_ms):
-            return self._with_pairs(scale, scale)
+        if not (self.curve.has_trials and bulk_ms):
+            return self.curve.factor(scale)
         whole_ms = sum(each.gpu_ms - each.upload_ms for each in own)
-        return max(0.0, 1 + (self._with_pairs(self._factor(scale), scale) - 1) * whole_ms / bulk_ms)
+        return max(0.0, 1 + (self.curve.factor(scale) - 1) * whole_ms / bulk_ms)
 
     def _scaled(self, stretch: Stretch, scale: float, in_model: float) -> Stretch:
         """The host launches the same kernels at any batch size, and those take longer."""
@@ -125,7 +115,7 @@ class Timing:
         if stretch.activity in _MODEL:
             gpu_ms += (in_model - 1) * _bulk_ms(stretch)
         elif self._is_on_batch(stretch):
-            growth = self._with_pairs(scale, scale) if stretch.differentiable else scale
+            growth = self.curve.with_pairs(scale, scale) if stretch.differentiable else scale
             gpu_ms += (growth - 1) * _bulk_ms(stretch)
             if not (stretch.kernels or stretch.waits):  # its tensors are on the CPU
                 host_ms += (scale - 1) * min(host_ms, stretch.bulk_ms)
@@ -141,30 +131,6 @@ class Timing:
             return False
         return line.differentiable or line.bulk_ms > line.host_ms / 2
 
-    def _with_pairs(self, factor: float, scale: float) -> float:
-        """Trials leave out the loss, which may compare every sample with every other."""
-        if scale <= 1:
-            return factor
-        return max(factor, (1 - self._pairs) * min(factor, scale) + self._pairs * scale**2)
-
-    def _bulk_share(self) -> float:
-        """On a CPU, how much of the model's time is in computing and not in calling."""
-        window = None if self._view.on_gpu else self._view.phase.window
-        own = [each for each in window.stretches if each.activity in _MODEL] if window else []
-        host_ms = sum(each.host_ms for each in own)
-        return min(1.0, sum(each.bulk_ms for each in own) / host_ms) if host_ms else 1.0
-
-    def _factor(self, scale: float) -> float:
-        """By which the model's work grows: between the trials, or along the nearest two."""
-        if not self._curve:
-            return 1 + (scale - 1) * self._bulk_share()
-        at = min(max(1, sum(each < scale for each, _ in self._curve)), len(self._curve) - 1)
-        (first, before), (last, after) = self._curve[at - 1 : at + 1]
-        factor = before + (after - before) * (scale - first) / (last - first)
-        if scale > last:  # a sample's share of fixed costs still falls, but not for ever
-            return max(factor, after * (1 + (scale / last - 1) / 2))
-        return min(max(factor, before * scale / first), before) if scale < first else factor
-
 
 def _bulk_ms(stretch: Stretch) -> float:
     """The part of its kernels' time that depends on their data."""
@@ -172,14 +138,9 @@ def _bulk_ms(stretch: Stretch) -> float:
     return max(_LEAST_BULK * kernels_ms, kernels_ms - _LEAST_KERNEL_MS * stretch.kernels)
 
 
-def _curve(trials: Sequence[Trial]) -> list[tuple[float, float]]:
-    """By how much each scale lengthens the model's work. More samples never take less."""
-    times = {trial.scale: trial.ms for trial in trials if trial.ms}
-    if 1 not in times or len(times) < 2:
-        return []
-
-    def steadied(scale: float) -> float:
-        on_the_way = [ms for each, ms in times.items() if min(1, scale) <= each <= max(1, scale)]
-        return max(on_the_way) if scale > 1 else min(on_the_way)
-
-    return [(scale, steadied(scale) / times[1]) for scale in sorted(times)]
+def _bulk_share(view: View) -> float:
+    """On a CPU, how much of the model's time is in computing and not in calling."""
+    window = None if view.on_gpu else view.phase.window
+    own = [each for each in window.stretches if each.activity in _MODEL] if window else []
+    host_ms = sum(each.host_ms for each in own)
+    return min(1.0, sum(each.bulk_ms for each in own) / host_ms) if host_ms else 1.0

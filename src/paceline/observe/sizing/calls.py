@@ -2,16 +2,12 @@
 
 import copy
 import dataclasses
-import gc
-import inspect
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from paceline.observe.sizing.quarantine import is_finalized
 
 _DEEPEST = 6
 
@@ -71,16 +67,6 @@ class KeptCall:
                 tensor = torch.cat(copies, axis).narrow(axis, 0, batch)
                 break
         return tensor.to(value.device, copy=True).requires_grad_(value.requires_grad)
-
-
-def has_finalizer(module: nn.Module) -> bool:
-    """If so, keeping the model would put off what the script expects when it drops it."""
-    parts = list(nn.Module.modules(module))
-    held = [each for part in parts for each in vars(part).values()]
-    hooks = [hook for each in held if isinstance(each, dict) for hook in each.values()]
-    cells = [cell for each in hooks if inspect.isfunction(each) for cell in each.__closure__ or ()]
-    held += gc.get_referents(*cells)
-    return any(is_finalized(each) for each in (*parts, *held))
 
 
 def results_in(value: Any) -> list[Tensor]:

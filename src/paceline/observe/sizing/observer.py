@@ -10,9 +10,9 @@ from paceline.observe.probes.base import End
 from paceline.observe.probes.compute import Compute
 from paceline.observe.probes.models import tensors_in
 from paceline.observe.record import Activity
-from paceline.observe.sizing import trials
+from paceline.observe.sizing import leaks, trials
 from paceline.observe.sizing.census import Census
-from paceline.observe.sizing.quarantine import leak, quarantine
+from paceline.observe.sizing.quarantine import quarantine
 from paceline.observe.steps import Step
 from paceline.observe.tally import Tally
 from paceline.observe.waits import is_capturing
@@ -40,7 +40,7 @@ class SizingObserver(Observer):
         has_ended_well = self.rank.ending in ("finished", "stopped")
         if self.rank.pid != os.getpid() or not has_ended_well or not phases:
             return
-        if reason := leak():
+        if reason := leaks.at_exit():
             for sizing, _ in phases:
                 sizing.gaps.append(f"no other batch was tried, since {reason}")
             self._write()

@@ -9,10 +9,8 @@ import stat
 import sys
 import warnings
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
-from paceline.observe import sites
 from paceline.replay import compat
 from paceline.replay.patches import Patches
 
@@ -27,24 +25,6 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 class Refused(PermissionError):
     """The model tried to change something outside the process."""
-
-
-def leak() -> str | None:
-    """A way for a trial to be noticed that cannot be closed off, if the script has one."""
-    for each in filter(is_finalized, gc.get_objects()):
-        if _has_users_finalizer(kind := type(each)):
-            return f"{kind.__name__}.__del__ has yet to run, and might see the model change"
-        is_wrapper = issubclass(kind, io.BufferedIOBase) and kind.__module__ != "_io"
-        if is_wrapper and not each.closed and each.writable():  # it would keep what it was given
-            return f"a {kind.__name__} is still open for writing"
-    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
-        for fields in (line.rstrip("\n").split(maxsplit=5) for line in maps):
-            path = fields[5] if fields[1] == "rw-s" and fields[5:] else ""
-            if os.path.isfile(path) and not path.startswith(
-                "/dev/"
-            ):  # workers and drivers use that
-                return f"{os.path.basename(path)} is mapped into memory for writing"
-    return None
 
 
 @contextlib.contextmanager
@@ -72,15 +52,6 @@ def quarantine(own_folder: str) -> Iterator[None]:
             yield
         finally:
             is_on = False
-
-
-def is_finalized(value: object) -> bool:
-    return any("__del__" in vars(kind) for kind in type(value).__mro__)
-
-
-def _has_users_finalizer(kind: type) -> bool:
-    code = getattr(getattr(kind, "__del__", None), "__code__", None)
-    return isinstance(code, CodeType) and sites.standing(code.co_filename) == sites.USERS
 
 
 @contextlib.contextmanager

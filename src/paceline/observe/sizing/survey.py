@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from paceline.observe import waits
 from paceline.observe.probes.models import tensors_in, weights_of
-from paceline.observe.sizing.calls import KeptCall, has_finalizer
+from paceline.observe.sizing.calls import KeptCall
+from paceline.observe.sizing.leaks import has_finalizer
 from paceline.observe.sizing.record import Bucket, Calls, Gradients, Sizing
 from paceline.replay import compat
 
@@ -59,7 +60,7 @@ class Survey:
         self.kept: list[tuple[KeptCall, Calls]] = []
         self.models: dict[int, nn.Module] = {}
         self._calls: dict[Hashable, Calls] = {}
-        self._unkept: str | None = None
+        self._obstacle: str | None = None
         self._passes: list[_Pass] = []
         self._applied: list[_Pass] = []
 
@@ -71,7 +72,9 @@ class Survey:
         if key not in self._calls and len(self._calls) < _MOST_CALLS:
             calls = self._calls[key] = Calls(name, 0, weights, shape[0] if shape else 0)
             if has_finalizer(module):
-                self._unkept = name
+                self._obstacle = f"{name} has an open file or a finalizer"
+            elif compat.is_transforming():
+                self._obstacle = f"{name} is called under torch.func"
             elif shape and shape[0] and len(self.kept) < _MOST_KEPT:
                 axis = int(tuple(tensors_in(arguments)[0].shape) != shape)
                 self.kept.append((KeptCall(module, arguments, shape[0], axis), calls))
@@ -112,9 +115,8 @@ class Survey:
             Gradients(each.tensors, each.ms / whole_ms, each.buckets()) for each in applied
         ]
         sizing = Sizing(list(self._calls.values()), gradients)
-        if self._unkept or not self.kept:
+        if self._obstacle or not self.kept:
             self.kept = []
-            why = "no model was called with a batch of tensors"
-            why = f"{self._unkept} has an open file or a finalizer" if self._unkept else why
+            why = self._obstacle or "no model was called with a batch of tensors"
             sizing.gaps.append(f"no other batch was tried, since {why}")
         return sizing
