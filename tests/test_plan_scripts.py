@@ -212,6 +212,21 @@ def test_a_gan_with_accumulation_and_validation(tmp_path):
     assert inference["memory_bytes"] > 4 * 50 * 30
 
 
+def test_a_short_last_batch_is_not_taken_for_the_usual_one(tmp_path):
+    def sizing(name, batches):
+        loop = f"""
+            for size in {batches}:
+                optimizer.zero_grad()
+                model(torch.randn(size, 20)).square().mean().backward()
+                optimizer.step()
+            """
+        launching.write(tmp_path / name, "train.py", SCRIPT, loop)
+        return plan(tmp_path / name, "train.py").sizing
+
+    even, ragged = sizing("even", [64] * 40), sizing("ragged", [64] * 7 + [5, 5, 5] + [64] * 30)
+    assert ragged["calls"] == even["calls"] and ragged["footprints"] == even["footprints"]
+
+
 def test_a_long_script_is_stopped_and_sees_one_gpu(tmp_path):
     script = 'print(os.environ["CUDA_VISIBLE_DEVICES"].count(","))\ntrain(10**9)\n'
     launching.write(tmp_path, "train.py", SCRIPT, script)

@@ -16,6 +16,7 @@ from paceline.replay import compat
 
 # In the first, what the step before left behind is replaced by tensors of known origin.
 _WEIGHED_STEPS = 2
+_FULL = 0.9  # of the usual batch
 
 
 class Census:
@@ -36,8 +37,11 @@ class Census:
     def after_step(self, step: Step) -> None:
         assert self.tally is not None
         self._steps_left -= 1
-        if step.kind != self.tally.kind:  # an epoch has ended
-            self.close()
+        if step.kind != self.tally.kind or step.samples < _FULL * self.tally.phase().batch:
+            # An epoch is ending, so the census will begin again.
+            self.kept = [each for each in self.kept if each[0] is not self.tally.sizing]
+            self.tally.sizing = None
+            self.abandon()
         elif self.survey is not None:
             self._weigh(self.tally, self.survey, step)
         elif not self._steps_left:
