@@ -26,6 +26,7 @@ class Workload:
     batch: int
     steps: int  # that are timed
     warmup: int = 4
+    after: int = 0  # steps after those; without any, condensenet prunes among the timed ones
     arguments: tuple[str, ...] = ()
     batches_a_step: int = 1
     multiple: int = 1  # that its batch must be
@@ -35,7 +36,7 @@ WORKLOADS = {
     each.name: each
     for each in (
         Workload("resnet1001", 64, 12),
-        Workload("condensenet", 64, 100, warmup=10),
+        Workload("condensenet", 64, 100, warmup=10, after=3),
         Workload("darts", 64, 6, warmup=2),
         Workload("contragan", 64, 16, warmup=6, batches_a_step=5),
         Workload("progan", 32, 30, arguments=("--resolution", "8"), multiple=4),
@@ -64,14 +65,15 @@ def plan(workload, folder, time_limit):
     }
 
 
-def at_batch(workload, batch, warmup, steps):
-    lengths = ["--warmup", warmup, "--steps", steps, "--after", 0]
+def at_batch(workload, batch, warmup, steps, after=0):
+    lengths = ["--warmup", warmup, "--steps", steps, "--after", after]
     return [*plain_command(workload.name), *workload.arguments, "--batch", batch, *lengths]
 
 
 def step_ms(workload, folder, time_limit):
     file = folder / f"{workload.name}-timing.json"
-    command = at_batch(workload, FACTOR * workload.batch, workload.warmup, workload.steps)
+    lengths = (workload.warmup, workload.steps, workload.after)
+    command = at_batch(workload, FACTOR * workload.batch, *lengths)
     run([*command, "--timing", file], time_limit)
     return json.loads(file.read_text())["mean_ms"]
 

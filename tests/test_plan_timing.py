@@ -43,11 +43,18 @@ def test_the_gpu_falls_behind_where_the_work_is(tmp_path, scale, has_trials):
 
 def test_a_loss_over_pairs_outgrows_the_trials(tmp_path):
     trials = [Trial(each, gpu_ms(each)) for each in (1, 2, 4, 8)]
-    sizing = {"sizing": Sizing(trials=trials, made=Footprint(0, 100, 100))}
+    sizing = {"sizing": Sizing(trials=trials, made=Footprint(0, 10**10, 10**10))}
     job = Job(groups(observed(tmp_path, narrowing(1), batch=64, phase=sizing))[0])
     half_by_trials, half_squared = gpu_ms(8) / 2, 64 * gpu_ms(1) / 2
     assert job.times(8 * 64, False).gpu_ms == pytest.approx(half_by_trials + half_squared, rel=0.01)
     assert not job.timing.curve.is_measured(8)
+
+
+def test_a_few_pairs_cannot_be_half_of_a_gpus_work(tmp_path):
+    trials = [Trial(each, gpu_ms(each)) for each in (1, 2, 4, 8)]
+    sizing = {"sizing": Sizing(trials=trials, made=Footprint(0, 1000, 1000))}
+    job = Job(groups(observed(tmp_path, narrowing(1), batch=64, phase=sizing))[0])
+    assert job.times(8 * 64, False).gpu_ms == pytest.approx(gpu_ms(8), rel=0.01)
 
 
 def test_a_full_queue_holds_the_host_back():

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from paceline.observe.sizing.record import Sizing, Trial
 
 _NOTABLE = 0.25  # of the work
+# Assumed: memory moves 1.5 TB/s, and a result needs two reads and a write. Two steps were weighed.
+_MADE_BYTES_A_MS = 1.5e9 / 3 * 2
 
 
 class Curve:
-    def __init__(self, sizing: Sizing, bulk_share: float) -> None:
+    def __init__(self, sizing: Sizing, bulk_share: float, gpu_ms: float | None) -> None:
         """Without trials, `bulk_share` of the work is taken to grow in proportion."""
         self._points, self._bulk_share = _steadied(sizing.trials), bulk_share
         self._pairs = sizing.made.quadratic / (sizing.made.at(1) or 1)  # their share of the work
+        if gpu_ms:  # for each byte, a model's products take a GPU longer than a loss's arithmetic
+            self._pairs = min(self._pairs, sizing.made.quadratic / _MADE_BYTES_A_MS / gpu_ms)
 
     @property
     def has_trials(self) -> bool:

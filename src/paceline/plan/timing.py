@@ -36,7 +36,7 @@ class Timing:
         """`waiting_ms` is the part of the observed waits for batches that a loader could spare."""
         self._view, self._waiting_ms, self._loops = view, waiting_ms, loop_lines(view)
         self._replicas = max(1, view.rank.facts.replicas)
-        self.curve = Curve(view.phase.sizing or Sizing(), _bulk_share(view))
+        self.curve = Curve(view.phase.sizing or Sizing(), _bulk_share(view), view.gpu_ms)
 
     @property
     def can_replay(self) -> bool:
