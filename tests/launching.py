@@ -37,6 +37,9 @@ sys.modules[spy.__name__] = spy
 quiet = types.ModuleType("paceline.parallel.patch")
 quiet.install = quiet.uninstall = lambda *settings: None
 sys.modules[quiet.__name__] = quiet
+alone = types.ModuleType("paceline.parallel.ranks.membership")
+alone.listen = alone.forget = id
+sys.modules[alone.__name__] = alone
 """
 
 

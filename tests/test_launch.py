@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from launching import ONE_REGION, ONE_REGION_SUMMARY, SOURCE, environment, python, run, same, write
 
-from paceline.launch.interpreter import interpreter_options
+from paceline.launch.booting import interpreter_options
 
 WHO_AM_I = """
     import os, sys, traceback, zlib

@@ -2,33 +2,77 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from paceline import tracebacks
+from paceline.launch import children, farewell, keras_backend, ranks
 from paceline.launch.shadowing import OwnImports
 from paceline.launch.watcher import ImportWatcher
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Options = tuple[str, frozenset[str], int | None]
 
 # What `enable()` starts from. `paceline run` puts its options here.
 default_mode = "auto"
 default_skip: frozenset[str] = frozenset()
 default_replicas: int | None = None
 
-_wanted: tuple[str, frozenset[str], int | None] | None = None
-_installed: tuple[str, frozenset[str], int | None] | None = None
+_wanted: Options | None = None
+_installed: Options | None = None
 _keras_installed = False
+_awake_in: int | None = None  # the process in which it is on, and not just waiting to be
+_script = os.getpid()  # or 0 in a process that the script started
 
 
 def turn_on(mode: str, skip: frozenset[str], replicas: int | None) -> None:
-    global _wanted, _installed
-    _wanted, _installed = (mode, skip, replicas), None
-    _watcher.start()
+    global _awake_in
+    _awake_in = os.getpid()
+    _want((mode, skip, replicas))
     _patch_what_is_imported()
+
+
+def wait_to_be_a_rank(options: Options, folder: str) -> None:
+    """In a process that the script started: turn on if it joins a process group."""
+    global default_mode, default_skip, default_replicas, _script
+    default_mode, default_skip, default_replicas = options
+    farewell.folder, _script = folder, 0
+    _want(options)
+
+
+def _want(options: Options) -> None:
+    global _wanted, _installed
+    _wanted, _installed = options, None
+    children.follow((options, farewell.folder))
+    _watcher.start()
+
+
+def _on_group(group: Any) -> None:
+    if group is None or _wanted is None:
+        return
+    ranks.joined = rank = group.rank()
+    if os.getpid() != _script:
+        farewell.relay_as(rank)
+    # A fork of a process that has used CUDA must not touch its graphs, even to free them.
+    if _awake_in != os.getpid() and not sys.modules["paceline.replay.compat"].is_bad_fork():
+        if ledger := sys.modules.get("paceline.replay.ledger"):
+            ledger.clear()  # they are the parent's
+        if _awake_in is None:
+            tracebacks.wrap_hooks()
+        _guarded(lambda: turn_on(*_wanted))
 
 
 def turn_off() -> None:
     global _wanted, _installed, _keras_installed
     _wanted, _installed, _keras_installed = None, None, False
     _watcher.stop()
+    children.let_go()
+    if membership := sys.modules.get("paceline.parallel.ranks.membership"):
+        membership.forget(_on_group)
     for name in ("paceline.parallel.patch", "paceline.replay.patch"):
         if patch := sys.modules.get(name):
             patch.uninstall()
@@ -36,7 +80,15 @@ def turn_off() -> None:
 
 def _patch_what_is_imported() -> None:
     global _installed, _keras_installed
+    if _awake_in is not None and _watcher.is_imported("keras"):
+        keras_backend.check()
     if _wanted is None or not _watcher.is_imported("torch"):
+        return
+    with OwnImports():
+        from paceline.parallel.ranks import membership
+
+    membership.listen(_on_group)
+    if _awake_in != os.getpid():
         return
     with OwnImports():
         from paceline.parallel import patch as parallel
@@ -56,10 +108,10 @@ def _patch_what_is_imported() -> None:
     tracebacks.rewrap_hooks()
 
 
-def _after_import() -> None:
-    """This runs inside the script's `import` statement, which must not fail because of it."""
+def _guarded(start: Callable[[], None]) -> None:
+    """This runs inside the script's `import`, say, which must not fail because of it."""
     try:
-        _patch_what_is_imported()
+        start()
     except Exception as error:
         if tracebacks.show_everything():
             raise
@@ -67,4 +119,4 @@ def _after_import() -> None:
         print(f"paceline: replay is off, since it could not start: {error!r}", file=sys.stderr)
 
 
-_watcher = ImportWatcher(("torch", "keras"), _after_import)
+_watcher = ImportWatcher(("torch", "keras"), lambda: _guarded(_patch_what_is_imported))

@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 
-from paceline.launch.ranks import is_first_rank
+from paceline.launch import ranks
 from paceline.launch.shadowing import OwnImports
 
 TYPE_CHECKING = False
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 _owner: int | None = None  # the process that will speak; a forked child inherits exit handlers
 _under_run = False
 _report: str | None = None
+# For the ranks that the script starts. The first of them makes it.
+folder = os.path.abspath(
+    os.path.join(os.environ.get("TMPDIR") or "/tmp", f"paceline-ranks-{os.urandom(12).hex()}")
+)
+_relayer: int | None = None  # this process, if it is such a rank
 
 
 def expect() -> None:
@@ -38,19 +43,35 @@ def summarize_early() -> None:
     global _owner
     if _under_run or _owner is None:
         return
-    if _speaks() and (entries := _entries()) and sys.stderr is not None:
+    if (entries := _to_tell()) and sys.stderr is not None:
         sys.stderr.write(_summary(entries, sys.stderr))
     _owner = None
     atexit.unregister(_at_exit)
 
 
+def relay_as(rank: int) -> None:
+    """This process is a rank that the script started, which will speak for it."""
+    global _relayer
+    with OwnImports():
+        from paceline.launch import relay
+
+    def leave() -> None:
+        if os.getpid() == _relayer:
+            relay.leave(folder, rank, _entries())
+
+    relay.arrive(folder, rank)
+    if rank == 0 and _relayer != os.getpid():
+        atexit.register(leave)
+        if util := sys.modules.get("multiprocessing.util"):  # a forked worker runs only these
+            util.Finalize(None, leave, exitpriority=0)
+    _relayer = os.getpid()
+
+
 def _at_exit() -> None:
-    if not _speaks():
-        return
     interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1")
     try:
-        entries = _entries()
-        if _report is not None:
+        entries = _to_tell()
+        if _report is not None and entries is not None:
             _write_report(_report, entries)
         if entries:
             _say(_summary(entries, sys.__stderr__))
@@ -59,11 +80,22 @@ def _at_exit() -> None:
             _keep_dying_by_sigint()
 
 
-def _speaks() -> bool:
+def _to_tell() -> list[Entry] | None:
+    """None if it is for another process to speak."""
     # A spawned worker imports the script again, with any `enable()` at its top.
     process = sys.modules.get("multiprocessing.process")
     is_worker = process is not None and process.parent_process() is not None
-    return os.getpid() == _owner and not is_worker and is_first_rank()
+    if os.getpid() != _owner or os.getpid() == _relayer or is_worker:
+        return None
+    started: set[int] = set()
+    theirs: list[Entry] = []
+    if os.path.isdir(folder):
+        with OwnImports():
+            from paceline.launch import relay
+
+            started, theirs = relay.collect(folder)
+    is_first = ranks.is_first_rank() and (ranks.joined is not None or not started)
+    return [*theirs, *_entries()] if is_first or 0 in started else None
 
 
 def _entries() -> list[Entry]:

@@ -7,11 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from paceline.launch import startup
+from paceline.launch import booting, startup
 from paceline.launch.checks import LaunchError
 from paceline.replay.settings import Settings
-
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
 def become_python(arguments: Sequence[str], settings: Settings, report: str | None) -> NoReturn:
@@ -31,30 +29,10 @@ def python_command(arguments: Sequence[str]) -> list[str]:
     return [sys.executable, *_options_for_script(), *arguments]
 
 
-def interpreter_options(command: Sequence[str]) -> list[str]:
-    """The options of a `python` command line, one to a word: `-uX dev -m x` gives `-u`, `-Xdev`."""
-    options: list[str] = []
-    words = iter(command[1:])
-    for word in words:
-        if word == "--check-hash-based-pycs":
-            options += [word, next(words)]
-            continue
-        if word in ("-", "--") or not word.startswith("-"):
-            break
-        for position, letter in enumerate(word[1:], start=2):
-            if letter in "cm":
-                return options
-            if letter in "WX":
-                options.append(f"-{letter}{word[position:] or next(words)}")
-                break
-            options.append(f"-{letter}")
-    return options
-
-
 def _options_for_script() -> list[str]:
     if sys.flags.no_site:
         raise LaunchError("cannot start under python -S; leave that option out")
-    options = interpreter_options(sys.orig_argv)
+    options = booting.interpreter_options(sys.orig_argv)
     if sys.flags.isolated:
         if sys.version_info < (3, 11):
             raise LaunchError("cannot start under python -I before Python 3.11; use -E -s instead")
@@ -73,8 +51,7 @@ def booting_environment() -> tuple[dict[str, str], dict[str, str | None]]:
                 restore[name] = environment.pop(name)
     if _locale_was_coerced(environment):
         environment["LC_CTYPE"] = "C"
-    inherited = environment.get("PYTHONPATH")
-    environment["PYTHONPATH"] = _BOOT + os.pathsep + inherited if inherited else _BOOT
+    environment["PYTHONPATH"] = booting.path_before(environment.get("PYTHONPATH"))
     return environment, restore
 
 

@@ -11,6 +11,7 @@ import sys
 from time import perf_counter
 
 from paceline import tracebacks
+from paceline.launch import keras_backend
 from paceline.launch.shadowing import OwnImports
 from paceline.launch.watcher import ImportWatcher
 
@@ -49,6 +50,8 @@ class Activation:
 
     def _after_import(self) -> None:
         """This runs inside the script's `import` statement, which must not fail because of it."""
+        if self._watcher.is_imported("keras"):
+            keras_backend.check()
         if not self._watcher.is_imported("torch"):
             return
         try:

@@ -1,5 +1,7 @@
 """Which process of a distributed job speaks for it."""
 
+from __future__ import annotations
+
 import os
 import sys
 
@@ -10,13 +12,15 @@ _RANK_AND_SIZE = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 
+joined: int | None = None  # this process's rank in its last process group
+
 
 def is_first_rank() -> bool:
     """True for rank 0, and for a process that has no rank."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return bool(distributed.get_rank() == 0)
-    return from_environment()[0] == 0
+    return (from_environment()[0] if joined is None else joined) == 0
 
 
 def from_environment() -> tuple[int, int]:

@@ -4,7 +4,7 @@ import marshal
 import os
 
 from paceline import tracebacks
-from paceline.launch import activation, farewell, observing
+from paceline.launch import activation, children, farewell, observing
 
 HANDOVER = "_PACELINE_RUN"
 
@@ -21,17 +21,29 @@ def encode(
 def start() -> None:
     if HANDOVER in os.environ:
         _start_replaying()
+    elif children.HANDOVER in os.environ:
+        message, restore = marshal.loads(bytes.fromhex(os.environ.pop(children.HANDOVER)))
+        _restore(restore)
+        activation.wait_to_be_a_rank(*message)
     if observing.HANDOVER in os.environ:  # second, so that its probes are outermost
         observing.start_from_environment()
 
 
-def _start_replaying() -> None:
-    options, report, restore = marshal.loads(bytes.fromhex(os.environ.pop(HANDOVER)))
-    for name, value in restore.items():
+def start_child(message: str) -> None:
+    activation.wait_to_be_a_rank(*marshal.loads(bytes.fromhex(message)))
+
+
+def _restore(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
         if value is None:
             del os.environ[name]
         else:
             os.environ[name] = value
+
+
+def _start_replaying() -> None:
+    options, report, restore = marshal.loads(bytes.fromhex(os.environ.pop(HANDOVER)))
+    _restore(restore)
 
     # Registered before any exit handler of the script's, so it runs after them all.
     farewell.expect_from_run(report)

@@ -1,16 +1,19 @@
-"""Route `nn.DataParallel` and the functions of `torch.nn.parallel` to resident replicas."""
+"""Route `nn.DataParallel` and `torch.nn.parallel` to resident replicas, and prepare for ranks."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from paceline import tracebacks
 from paceline.parallel import anywhere, crew, devices, forward, handles
 from paceline.parallel.devices import are_known
+from paceline.parallel.ranks import batch_norm, ddp, membership
 from paceline.replay import compat
 from paceline.replay import patch as replay_patch
+from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
 
@@ -38,6 +41,21 @@ def install(settings: Settings) -> None:
         _wrap(nn.DataParallel, "__init__", _initialise)
         _wrap(nn.DataParallel, "__call__", _call_as_placed)
         _allow_any_device()
+    if settings.mode != "off":
+        _install_for_ranks()
+
+
+def _install_for_ranks() -> None:
+    _wrap(DistributedDataParallel, compat.DDP_RUN_MODULE, ddp.run_module)
+    _wrap(DistributedDataParallel, compat.DDP_BROADCAST, ddp.broadcast)
+    _wrap(compat.SyncBatchNorm, "apply", batch_norm.apply)
+    membership.listen(_forget_with_group)
+    _undo.callback(membership.forget, _forget_with_group)
+
+
+def _forget_with_group(group: Any) -> None:
+    if group is None:
+        ENGINE.forget()  # guards would keep it alive, with its threads and ports
 
 
 def install_for(wrapper: Any) -> None:

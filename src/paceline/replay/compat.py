@@ -10,10 +10,12 @@ from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._functorch import pyfunctorch
 from torch._utils import ExceptionWrapper
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules import _functions as _module_functions
 from torch.nn.parallel import _functions
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
@@ -35,7 +37,7 @@ OpOverload = torch._ops.OpOverload
 TensorBase = _C.TensorBase
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
-unflatten = _C._nn.unflatten_dense_tensors
+flatten, unflatten = _C._nn.flatten_dense_tensors, _C._nn.unflatten_dense_tensors
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 version: Callable[[Tensor], int] = attrgetter("_version")
 
@@ -353,6 +355,32 @@ def failure(where: str) -> Callable[[], Any]:
     return ExceptionWrapper(where=where).reraise
 
 
+# Ranks
+
+SyncBatchNorm: Any = _module_functions.SyncBatchNorm
+DDP_RUN_MODULE = "_run_ddp_forward"
+SET_DEFAULT_GROUP = "_update_default_pg"  # in `distributed_c10d`; it gets None at the end
+has_rebuilt_buckets: Callable[[Any], bool] = attrgetter("_has_rebuilt_buckets")
+ddp_parameters: Callable[[Any], list[Tensor]] = attrgetter("_module_parameters")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def gather_rows(rows: Tensor, row: Tensor, group: Any) -> None:
+    """By the very collective that SyncBatchNorm uses."""
+    if group._get_backend_name() == "gloo":
+        dist.all_gather(list(rows.unbind()), row, group)
+    else:
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        gather(rows.view(1, -1), row, group)
+
+
+def buckets_by_size(tensors: list[Tensor], limit: int) -> list[list[int]]:
+    return list(_C._distributed_c10d._compute_bucket_assignment_by_size(tensors, [limit])[0])
+
+
 # Autograd
 
 TENSOR_HOOKS = "_backward_hooks"
@@ -361,6 +389,7 @@ LEAF_SEQUENCE_NR = 2**64 - 1
 AccumulateGrad = _C._functions.AccumulateGrad
 PythonNode = _C._FunctionBase
 PYTHON_NODE_NAME = "torch._C._FunctionBase"
+function_of: Callable[[Node], type] = attrgetter("_forward_cls")  # for such a node
 Engine = _C._ImperativeEngine
 current_node = _C._current_autograd_node
 graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
@@ -472,6 +501,9 @@ def batched(tensor: Tensor, batches: Batches) -> Tensor:
 # CUDA
 
 _NOTHING = contextlib.nullcontext()
+
+
+is_bad_fork = torch.cuda._is_in_bad_fork  # of a process that had used CUDA
 
 
 def current_stream(device: int) -> int:

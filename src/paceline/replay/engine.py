@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.replay import casts, compat, ledger, recording, skipping
+from paceline.replay import casts, compat, ledger, recording, sharding, skipping
 from paceline.replay.autograd import hook_limits
 from paceline.replay.backends import eviction, pools
 from paceline.replay.refusal import Refusal, Where, blame, internal, is_users
@@ -173,6 +173,8 @@ class Engine:
             alive = weakref.ref(root, functools.partial(self.close, identity))
         except TypeError:
             return None
+        if not self.nested:
+            sharding.look_through(root)
         entry, home = register(kind, root, self.nested)
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
         return slots[identity]
@@ -187,6 +189,9 @@ class Engine:
             return slot.fault, False
         if skipping.names_object(root) or skipping.in_skipped_function():
             return Refusal("is skipped"), False
+        sharding.look_at(root)
+        if sharding.found is not None:
+            return sharding.found, False
         if kind == "module":
             if compat.is_compiled(root):
                 return Refusal("is under torch.compile, which Paceline leaves alone"), False

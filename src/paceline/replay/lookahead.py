@@ -100,7 +100,8 @@ def _data_reads(tape: Tape, arguments: int) -> dict[int, int]:
     for op in tape.ops:
         outs = [slot for slot in op.outs if slot is not None]
         made = tape.storages((*outs, *op.writes))
-        is_known = not op.is_random and unknown.isdisjoint(tape.storages(op.reads))
+        is_known = not (op.is_random or op.is_collective)
+        is_known = is_known and unknown.isdisjoint(tape.storages(op.reads))
         is_known = is_known and not any(slot in origin for slot in op.reads)
         if is_known and any(map(is_data, op.reads)):
             data |= made

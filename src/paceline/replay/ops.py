@@ -73,7 +73,7 @@ def facts(op: Any) -> Facts:
 
 
 def _refusal(op: Any, name: str) -> str | None:
-    if op.namespace != "aten":
+    if op.namespace not in ("aten", "paceline"):
         return f"calls {op.name()}, an operation from outside PyTorch's core"
     if name in _UNTAGGED:
         return f"uses {name.lstrip('_')}, which inspects its data on the host"

@@ -14,7 +14,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from paceline import tracebacks
-from paceline.replay import casts, compat, kinds, one_gpu, skipping
+from paceline.replay import casts, compat, kinds, one_gpu, sharding, skipping
 from paceline.replay.backends import eviction, pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
@@ -76,6 +76,7 @@ def uninstall() -> None:
     global _passed_on
     ENGINE.mode, _passed_on = "off", ()
     ENGINE.forget()
+    sharding.reset()
     _patched.clear()
     _undo.close()
 

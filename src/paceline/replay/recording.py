@@ -3,14 +3,14 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.replay import casts, compat, kinds, lookahead, places, results
+from paceline.replay import casts, collectives, compat, kinds, lookahead, places, results
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
@@ -78,6 +78,25 @@ def interrupt(objection: Callable[[], Refusal | None], overrules: bool = False) 
         if refusal is not None:
             recorder.refusal = None if overrules else recorder.refusal
             tracer.stop(refusal)
+
+
+def is_going_well() -> bool:
+    """Whether this thread is recording a call, and has not refused it."""
+    tracer = _active.get(threading.get_ident())
+    return tracer is not None and tracer.recorder.refusal is None
+
+
+@contextlib.contextmanager
+def unwatched(arguments: Iterable[Any]) -> Iterator[None]:
+    """For code whose operations depend on `arguments` alone. Only those are recorded."""
+    tracer = _active[threading.get_ident()]
+    was_busy, tracer.recorder.busy = tracer.recorder.busy, True
+    try:
+        for argument in arguments:
+            tracer.state.numbers.pin(argument)
+        yield
+    finally:
+        tracer.recorder.busy = was_busy
 
 
 def obstacle() -> Refusal | None:
@@ -205,7 +224,7 @@ def _gradients(
     def position_of(edge: compat.Edge) -> int | None:
         if edge in outside:
             return outside[edge]
-        if isinstance(edge[0], compat.PythonNode):
+        if isinstance(edge[0], compat.PythonNode) and not collectives.is_exchange(edge[0]):
             name = type(edge[0]).__name__.removesuffix("Backward")
             reason = f"uses the custom autograd function {name}, whose backward is Python"
             raise Refusal(reason, tracer.custom_function)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from paceline.replay import audit, compat, recording, signature
+from paceline.replay import audit, compat, recording, reducer, signature
 from paceline.replay.autograd import hook_limits
 from paceline.replay.backends import eviction, loop, runner
 from paceline.replay.footprint import Footprint
@@ -181,6 +181,10 @@ class Region:
     # A variant matches
 
     def _hit(self, call: _Call, variant: Variant, inputs: list[Any], sample: Sample | None) -> Any:
+        if reducer.is_unsettled():
+            if call.track.calls > _LONGEST_CONTEST:
+                self._explain(reducer.UNSETTLED)
+            return self.as_written(call.caller, False)
         variant.hits += 1
         variant.last_used = self._tracks.calls
         self.progress += 1

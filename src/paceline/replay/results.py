@@ -38,6 +38,7 @@ class Results:
     slots: list[int] = field(default_factory=list)  # what the tape has to output
     attributes: list[tuple[int, dict[str, int]]] = field(default_factory=list)  # of new tensors
     stored_numbers: list[int] = field(default_factory=list)
+    returned_slots: int = 0  # how many of the first `slots` are not merely stored
 
     def build(
         self, inputs: Sequence[Any], outputs: Sequence[Any], given: Sequence[Any]
@@ -168,6 +169,8 @@ class _Writer:
             if shared or not recorder.reshaped.isdisjoint(chain):
                 raise Refusal("returns tensors that share memory in a way it cannot repeat")
             self.results.steps[index] = _viewed(self._of_slot(slot), views[::-1])
+            if index <= self.results.returned:
+                self.results.returned_slots = len(self.results.slots)
 
 
 def _unresolved(scope: Scope) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.replay import compat, containers, kinds
+from paceline.replay import compat, containers, kinds, reducer
 from paceline.replay.refusal import Refusal
 
 _MOST_PARTS = 20_000
@@ -95,7 +95,7 @@ def is_data(item: Any) -> bool:
 
 
 def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    arguments = Arguments([len(args), *kwargs, compat.settings()])
+    arguments = Arguments([len(args), *kwargs, compat.settings(), reducer.bucket_bytes()])
     with compat.no_function_modes():
         for item in (*args, *kwargs.values()):
             arguments.add(item)

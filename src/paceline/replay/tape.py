@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline.replay import compat
+from paceline.replay import collectives, compat
 
 _CHECKS_FLOATS = ("binary_cross_entropy", "_assert_async", "histc")
 
@@ -57,6 +57,10 @@ class Op:
         self._direct = tuple([(i, a.slot) for i, a in enumerate(self.args) if type(a) is Ref])
         self.reads = tuple([a.slot for a in self.arguments() if type(a) is Ref])
         self._is_flat = len(self.reads) == len(self._direct)
+
+    @property
+    def is_collective(self) -> bool:
+        return self.func is collectives.all_gather or self.func is collectives.all_reduce
 
     def arguments(self) -> list[Any]:
         return flatten((*self.args, *self.kwargs.values()))
@@ -123,6 +127,10 @@ class Tape:
             found.append(torch.default_generator)
             found += [torch.cuda.default_generators[self.gpu.index]] if self.gpu else []
         return tuple(found)
+
+    @cached_property
+    def communicates(self) -> bool:
+        return any(op.is_collective for op in self.ops)
 
     @cached_property
     def risky_part(self) -> "Tape":

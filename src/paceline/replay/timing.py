@@ -167,7 +167,9 @@ class Rematch:
 
 
 def _is_enough(samples: list[Sample]) -> bool:
-    return len(samples) >= _SAMPLES or sum(s.forward or 0 for s in samples) > _ENOUGH_SECONDS
+    # Ranks that count alike stay in step, so none is timed while it waits for another's plain call.
+    is_long = not compat.is_distributed() and sum(s.forward or 0 for s in samples) > _ENOUGH_SECONDS
+    return len(samples) >= _SAMPLES or is_long
 
 
 def _best(samples: list[Sample]) -> tuple[float | None, float | None]:

@@ -102,4 +102,7 @@ class Variant:
         self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs), linked.read)
         self._visible = Visible(linked.tape, len(linked.outputs))
         self.is_ready = True
+        if linked.tape.communicates:  # that run was only a rehearsal
+            del linked
+            return self.runner.run(inputs, None)._replace(is_steady=False)
         return Ran(linked.outputs, Kept(linked.saved), False, False)

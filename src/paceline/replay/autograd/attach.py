@@ -124,7 +124,7 @@ def _tapped(given: list[Tensor], groups: list[list[int]]) -> list[Tensor]:
 class Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, use: _Use, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(use.segment.exchanges)
         ctx.use, ctx.stake = use, use.stake
         use.stake.siblings.append(weakref.ref(ctx))
         results = tuple(output.detach() for output in outputs)

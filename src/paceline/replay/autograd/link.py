@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import compat, scalars
+from paceline.replay import collectives, compat, reducer, scalars
 from paceline.replay.autograd import graph, hook_limits, template
-from paceline.replay.autograd.template import Saved, Template
+from paceline.replay.autograd.template import Buckets, Saved, Template
 from paceline.replay.garbage import no_collection
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal
@@ -28,15 +28,20 @@ class Linked:
 
 
 def link(recording: Recording, inputs: Sequence[Any], given: Sequence[Any]) -> Linked:
-    """This run is the call's real work. If it raises, it has changed nothing."""
+    """This run is the call's real work. If it raises, it has changed nothing.
+
+    Collectives cannot be taken back, so a tape that has any is only rehearsed, and always undone.
+    """
     tape = recording.tape
-    with no_collection(), _undone_on_failure(tape, inputs), compat.as_recorded():
+    with no_collection(), _undoable(tape, inputs), compat.as_recorded():
         private = template.stand_ins(inputs)
         leaves = [graph.edge(x) if getattr(x, "requires_grad", False) else None for x in private]
         run = compat.with_python_warnings(lambda: _Run(tape, private, recording.unpacked))
         outputs = [run.env[slot] for slot in tape.outputs]
         distinct = sorted({*recording.guards.loose, *recording.hooked})
-        linked = Template(outputs, leaves, distinct, recording.packs)
+        size = reducer.bucket_bytes()
+        buckets = None if size is None else Buckets(size, recording.results.returned_slots)
+        linked = Template(outputs, leaves, distinct, recording.packs, buckets)
         hook_limits.require_known_order(linked, inputs)
         built = recording.results.build(private, outputs, given)
         tensors = [built[index] for index in recording.results.tensors]
@@ -150,10 +155,13 @@ def _unpack(box: list[Saved]) -> Tensor:
 
 
 @contextlib.contextmanager
-def _undone_on_failure(tape: Tape, inputs: Sequence[Any]) -> Iterator[None]:
+def _undoable(tape: Tape, inputs: Sequence[Any]) -> Iterator[None]:
     undo = Undo(tape, inputs)
     try:
-        yield
+        with collectives.rehearsal():
+            yield
     except Exception:
         undo.apply()
         raise
+    if tape.communicates:
+        undo.apply()

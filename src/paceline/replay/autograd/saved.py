@@ -1,6 +1,6 @@
 """The tensors that one replayed call keeps for its backward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ _MODIFIED = (
     "operation: a tensor of shape {} is at version {}; expected version {} instead."
 )
 _COPIED_SHARE = 0.25
+_FEW = 32  # saved tensors, which are checked sooner one by one
 
 
 class Visible:
@@ -128,8 +129,9 @@ class Call:
     news: News = field(default_factory=News)
     inherited: Sequence[Saved] = ()  # lower orders' tensors that this one may have saved again
 
-    def check(self, used: Iterable[Saved]) -> None:
-        if not all(order.is_untouched() for order in self.orders):
+    def check(self, used: Sequence[Saved]) -> None:
+        is_few = len(used) + len(self.inherited) < _FEW  # a call may have a thousand segments
+        if is_few or not all(order.is_untouched() for order in self.orders):
             for depth, index in (*used, *self.inherited):
                 self.orders[depth].check(index)
 

@@ -37,7 +37,11 @@ class Schedule:
     def __init__(self, template: Template) -> None:
         times: dict[Step, int] = {at: compat.sequence_nr(at[0]) for at in template.outputs}
         steps: list[Step] = []
+        time = _ABOVE_ALL
         for segment in reversed(template.segments):
+            if template.communicates:  # the segments are in plain Python's order, and keep it
+                time = min(time, compat.sequence_nr(segment.roots[0][0]))
+                times.update(dict.fromkeys(segment.roots, time))
             time = times[segment] = min(times[root] for root in segment.roots)
             for leaf in segment.leaves:
                 if leaf not in template.leaves:
@@ -45,7 +49,7 @@ class Schedule:
             steps += [*segment.roots, segment] if len(segment.roots) > 1 else [segment]
         self.steps = sorted(reversed(steps), key=times.__getitem__)
         self.numbers = {step: _number(times[step], i) for i, step in enumerate(self.steps)}
-        for segment in template.segments:
+        for segment in () if template.communicates else template.segments:
             if len(segment.roots) > 1 or not segment.outputs:  # no hook sees it: it need not wait
                 self.numbers[segment] = 2 * _ABOVE_ALL
         self._leaves: dict[tuple[Segment, tuple[int, ...]], dict[int, int]] = {}

@@ -7,19 +7,18 @@ gradient that PyTorch could compute for the real call can be computed for a repl
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from paceline.replay import compat
-from paceline.replay.autograd import graph
+from paceline.replay import collectives, compat
+from paceline.replay.autograd import cuts, graph
 from paceline.replay.compat import Edge, Node
 
 Saved = tuple[int, int]  # the order of differentiation that saved it, and its index there
-_MOST_EXTRA_SEGMENTS = 8
 _local = threading.local()
 
 
@@ -63,6 +62,7 @@ class Segment:
     individual: list[int] = field(default_factory=list)  # the leaves that are not parameters
     parameters: list[int] = field(default_factory=list)  # the other leaves, in order of first use
     packs: list[int] = field(default_factory=list)  # the leaves that hold many parameters each
+    exchanges: bool = False  # its root makes a collective, even in a pass that gives it nothing
     tapes: dict[Any, Any] = field(default_factory=dict)
 
     def gradients(
@@ -101,6 +101,13 @@ def _stopped_at(edges: dict[Node, set[int]]) -> Iterator[None]:
             handle.remove()
 
 
+class Buckets(NamedTuple):
+    """For a call beneath DDP."""
+
+    nbytes: int
+    returned: int  # how many of the first outputs are not merely stored
+
+
 class Template:
     """`leaves` has an edge for each input that needs a gradient; `distinct` says which of them a
     backward pass must reach only from the outputs that depend on them, whatever that costs.
@@ -112,6 +119,7 @@ class Template:
         leaves: Sequence[Edge | None],
         distinct: Sequence[int],
         packs: Sequence[int] = (),
+        buckets: Buckets | None = None,
     ) -> None:
         self.leaves = {edge: position for position, edge in enumerate(leaves) if edge is not None}
         self.outputs: dict[Edge, int] = {}
@@ -126,55 +134,29 @@ class Template:
         self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
         self.packs = frozenset(edge for p in packs if (edge := leaves[p]) is not None)
         below = {node: graph.successors(node) for node in graph.nodes(self.outputs, self.leaves)}
-        self.segments = _segments(self, below)
+        if any(map(_is_foreign, below)):
+            raise RuntimeError("a higher-order gradient leaves the replayed region")
+        self.communicates = any(map(collectives.is_exchange, below))
+        whole = cuts.Graph(below, self.outputs, self.leaves, self.packs)
+        groups = self._cut(whole, buckets)
+        self.segments = [Segment() for _ in groups]
+        pairs = zip(groups, self.segments, strict=True)
+        _connect(self, below, {node: segment for group, segment in pairs for node in group})
         taken = ({self.leaves[at] for at in edges if at in self.leaves} for edges in below.values())
         self.crowds = [inputs for inputs in taken if len(inputs) > 2]  # that one operation takes
         self.crowded = set().union(*self.crowds)
 
-
-def _segments(template: Template, below: dict[Node, list[Edge]]) -> list[Segment]:
-    """Cut the graph so that the script's graph has the same paths between visible tensors.
-
-    A pass then runs the hooks, and frees the nodes, that plain Python's would. Each segment costs
-    a launch, so where telling parameters apart would take many more (one for each layer with
-    spectral norm, say) they are not told apart.
-    """
-    if any(isinstance(node, compat.PythonNode) for node in below):
-        raise RuntimeError("a higher-order gradient leaves the replayed region")
-    above = _kinds_above(template, below, template.leaves)
-    if (count := len(set(above.values()))) > _MOST_EXTRA_SEGMENTS:
-        coarse = _kinds_above(template, below, template.distinct)
-        if count - len(set(coarse.values())) > _MOST_EXTRA_SEGMENTS:
-            above = coarse
-    # These sets only grow on the way down, so this order puts lower segments first.
-    keys = sorted(dict.fromkeys(above.values()), key=int.bit_count, reverse=True)
-    segments = {key: Segment() for key in keys}
-    _connect(template, below, {node: segments[above[node]] for node in below})
-    return list(segments.values())
+    def _cut(self, whole: cuts.Graph, buckets: Buckets | None) -> list[list[Node]]:
+        if self.communicates:
+            return cuts.in_order(whole)
+        if buckets is None:
+            return cuts.by_paths(whole, self.distinct)
+        returned = {at for at, index in self.outputs.items() if index < buckets.returned}
+        return cuts.for_buckets(whole, self.distinct, returned, buckets.nbytes)
 
 
-def _kinds_above(
-    template: Template, below: dict[Node, list[Edge]], inputs: Iterable[Edge]
-) -> dict[Node, int]:
-    """The kinds of output that lead to each node, as a set of bits.
-
-    Outputs are of one kind if they lead to the same `inputs` and other outputs.
-    """
-    told_apart = enumerate((*inputs, *template.outputs), 1)
-    bits = {at: 1 if at in template.packs else 1 << bit for bit, at in told_apart}
-    reaches = dict.fromkeys(below, 0)
-    for node in reversed(below):
-        for at in below[node]:
-            reaches[node] |= bits.get(at, 0) | (0 if at in template.leaves else reaches[at[0]])
-    kinds: dict[int, int] = {}
-    above = dict.fromkeys(below, 0)
-    for node, _ in template.outputs:
-        above[node] = kinds.setdefault(reaches[node], 1 << len(kinds))
-    for node, edges in below.items():
-        for at in edges:
-            if at not in template.leaves:
-                above[at[0]] |= above[node]
-    return above
+def _is_foreign(node: Node) -> bool:
+    return isinstance(node, compat.PythonNode) and not collectives.is_exchange(node)
 
 
 def _connect(template: Template, below: dict[Node, list[Edge]], owner: dict[Node, Segment]) -> None:
@@ -192,6 +174,7 @@ def _connect(template: Template, below: dict[Node, list[Edge]], owner: dict[Node
     for segment, edges in leaves.items():
         segment.outputs = template.outputs.keys() & segment.roots
         segment.leaves = list(edges)
+        segment.exchanges = collectives.is_exchange(segment.roots[0][0])
         segment.individual = [
             i for i, at in enumerate(edges) if at in template.distinct or at not in template.leaves
         ]
@@ -200,5 +183,5 @@ def _connect(template: Template, below: dict[Node, list[Edge]], owner: dict[Node
         others = set(range(len(edges))).difference(segment.individual)
         segment.parameters = sorted(others, key=first_used.__getitem__)
         for node, number in edges:
-            if not isinstance(node, compat.PythonNode):
+            if not _is_foreign(node):
                 segment.below.setdefault(node, set()).add(number)

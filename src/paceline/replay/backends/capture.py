@@ -1,7 +1,8 @@
 """Capture a tape as CUDA graphs.
 
-An operation that involves the host (a changing Python number, a CPU tensor) cannot be in a graph.
-It stays an ordinary call between two graphs, so it runs the very kernel that plain Python would.
+An operation that involves the host (a changing Python number, a CPU tensor) cannot be in a graph,
+and a collective must not. It stays an ordinary call between two graphs, so it runs the very kernel
+that plain Python would.
 """
 
 import contextlib
@@ -203,7 +204,9 @@ class _Builder:
         return None
 
     def _is_capturable(self, op: Op) -> bool:
-        if op.func in self._on_host or not all(slot in self._env for slot in op.reads):
+        if op.is_collective or op.func in self._on_host:
+            return False
+        if not all(slot in self._env for slot in op.reads):
             return False
         if any(isinstance(item, torch.Generator) for item in op.arguments()):
             return False

@@ -30,6 +30,8 @@ def run(tape: Tape, inputs: Sequence[Any]) -> list[Any]:
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):  # which has freed the idle pools
                 op.run(env)
+            elif any(earlier.is_collective for earlier in tape.ops[: index + 1]):
+                raise  # the other ranks would not make it again
             elif index >= len(risky.ops) and _has_effects_up_to(tape, op):
                 raise
             else:

@@ -146,6 +146,7 @@ _EFFECTS = {
         Effect.LOOKS_UP,
         {
             "sys": "getrecursionlimit",
+            "torch._C._distributed_c10d.ProcessGroup": "size rank",
             "torch._C": "_storage_Use_Count _accelerator_getAccelerator _jit_is_tracing",
         },
     ),
