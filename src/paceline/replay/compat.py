@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -548,3 +549,39 @@ def abandon_pool(device: int, pool: Any) -> None:
 
 def on_out_of_memory(observer: Callable[..., None]) -> None:
     _C._cuda_attach_out_of_memory_observer(observer)
+
+
+# Stalled ranks
+
+
+def timed_backends(group: Any) -> list[Any]:
+    """Those of a process group that have a timeout and a flight recorder."""
+    timed = tuple(getattr(dist, name, ()) for name in ("ProcessGroupGloo", "ProcessGroupNCCL"))
+    backends = map(group._get_backend, group._device_types)
+    return list({type(each): each for each in backends if isinstance(each, timed)}.values())
+
+
+def timeout_of(backend: Any) -> float:
+    return float(backend.options._timeout.total_seconds())
+
+
+def collectives_begun(backend: Any) -> int:
+    """Gloo also counts sends and receives."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def is_in_collective(backend: Any, group_name: str) -> bool:
+    """Whether one is unfinished. Always false if the flight recorder is off."""
+    c10d = _C._distributed_c10d
+    if backend.name() == "nccl":
+        # Listing NCCL's collectives would query CUDA events, which can spoil a capture.
+        statuses = json.loads(c10d._dump_nccl_trace_json(False, False)).get("pg_status", {})
+        if (status := statuses.get(str(backend.uid))) is None:
+            return False
+        return int(status["last_enqueued_collective"]) > int(status["last_completed_collective"])
+    # Gloo's threads finish in any order, so its counts can only rule one out.
+    statuses = json.loads(c10d._dump_fr_trace_json(False, False)).get("pg_status", {}).values()
+    if all(s["last_enqueued_collective"] == s["last_completed_collective"] for s in statuses):
+        return False
+    entries = json.loads(c10d._dump_fr_trace_json(True, True)).get("entries", ())
+    return any(e["process_group"][0] == group_name and not e["retired"] for e in entries)
