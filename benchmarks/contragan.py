@@ -4,10 +4,7 @@ After the CIFAR ContraGAN configuration of PyTorch-StudioGAN, by Kang, Shin and 
 """
 
 import copy
-import os
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DistributedSampler
 
+from common import ranks
 from common.clock import Clock
 from common.data import CLASSES, Images, make_loader
 from common.options import make_parser, parse, set_up, sized
@@ -364,27 +362,10 @@ class Trainer:
         }
 
 
-def join_ranks(rank, options, device, folder):
-    ranks = len(options.device_ids)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    if len(set(options.device_ids)) < ranks:
-        # NCCL lets ranks share a GPU only if they appear to be on different hosts.
-        os.environ["NCCL_HOSTID"] = f"rank{rank}"
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    store = dist.FileStore(str(folder / "store"), ranks)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-
-
 def train(rank, options, folder):
     size = sized(SIZES, options)
     device = set_up(options, rank=rank)
-    if options.ddp:
-        join_ranks(rank, options, device, folder)
-        batch = size.batch // len(options.device_ids)
-        options.device_ids = [options.device_ids[rank]]
-    else:
-        batch = size.batch
+    batch = size.batch // ranks.join(rank, options, device, folder)
     clock, results = Clock(options, device), Results(options)
 
     length = clock.total * DISCRIMINATOR_UPDATES * size.batch + size.batch
@@ -413,24 +394,14 @@ def train(rank, options, folder):
     if rank == 0:
         clock.report()
         results.save(**trainer.states())
-    if options.ddp:
-        dist.barrier()
-        dist.destroy_process_group()
+    ranks.leave(options)
 
 
 def main():
     parser = make_parser(__doc__)
-    parser.add_argument(
-        "--ddp", action="store_true", help="a process for each device id, not nn.DataParallel"
-    )
+    ranks.add_option(parser)
     options = parse(parser)
-    if options.ddp and sized(SIZES, options).batch % len(options.device_ids):
-        parser.error("with --ddp, the number of devices must divide the batch")
-    with tempfile.TemporaryDirectory() as folder:
-        if options.ddp:
-            torch.multiprocessing.spawn(train, (options, Path(folder)), len(options.device_ids))
-        else:
-            train(0, options, Path(folder))
+    ranks.start(train, parser, options, sized(SIZES, options).batch)
 
 
 if __name__ == "__main__":

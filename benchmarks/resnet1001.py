@@ -4,13 +4,12 @@ After the script in a PyTorch bug report on slow nn.DataParallel; the network is
 ("Identity Mappings in Deep Residual Networks") with a batch norm on each projection shortcut.
 """
 
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import nn
 
+from common import ranks
 from common.clock import Clock
 from common.data import CLASSES, cifar_loader
 from common.metrics import top1_and_top5
@@ -122,36 +121,52 @@ def validate(batches, model, criterion, device, results):
         results.add("validation", loss_value)
 
 
-def main():
-    parser = make_parser(__doc__)
-    parser.add_argument("--full-depth", action="store_true", help="1,001 layers at any size")
-    options = parse(parser)
+def spread(model, options):
+    if options.ddp:
+        ids = options.device_ids if torch.cuda.is_available() else None
+        return nn.parallel.DistributedDataParallel(model, ids)
+    return nn.DataParallel(model, options.device_ids)
+
+
+def work(rank, options, folder):
     size = sized(SIZES, options)
     if options.full_depth:
         size = replace(size, units=SIZES["full"].units)
-    device = set_up(options, cudnn_benchmark=True)
+    device = set_up(options, cudnn_benchmark=True, rank=rank)
+    size = replace(size, batch=size.batch // ranks.join(rank, options, device, folder))
     clock, results = Clock(options, device), Results(options)
 
-    train_loader = cifar_loader(size, options.epoch_steps, options, train=True)
+    train_loader = cifar_loader(size, options.epoch_steps, options, train=True, seed=rank)
     test_loader = cifar_loader(size, options.validation_batches, options, train=False)
-    model = nn.DataParallel(PreActResNet(size).to(device), options.device_ids)
+    model = spread(PreActResNet(size).to(device), options)
     criterion = nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(
         model.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4
     )
 
-    with tempfile.TemporaryDirectory() as folder:
-        for epoch in range(clock.epochs):
-            set_learning_rate(optimizer, epoch / clock.epochs)
-            train(clock.over(train_loader), model, criterion, optimizer, device, results)
-            if clock.done:
-                break
-            validate(test_loader, model, criterion, device, results)
-            checkpoint = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            torch.save(checkpoint, Path(folder, "checkpoint.pt"))
+    for epoch in range(clock.epochs):
+        set_learning_rate(optimizer, epoch / clock.epochs)
+        train(clock.over(train_loader), model, criterion, optimizer, device, results)
+        if clock.done:
+            break
+        # DDP would wait for a backward pass after each call, since autograd stays on.
+        validate(test_loader, model.module if options.ddp else model, criterion, device, results)
+        checkpoint = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        if rank == 0:
+            torch.save(checkpoint, folder / "checkpoint.pt")
 
-    clock.report()
-    results.save(model=model.state_dict())
+    if rank == 0:
+        clock.report()
+        results.save(model=model.state_dict())
+    ranks.leave(options)
+
+
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("--full-depth", action="store_true", help="1,001 layers at any size")
+    ranks.add_option(parser)
+    options = parse(parser)
+    ranks.start(work, parser, options, sized(SIZES, options).batch)
 
 
 if __name__ == "__main__":

@@ -52,3 +52,12 @@ def clock(monkeypatch):
     monkeypatch.setattr(Variant, "replay", replayed)
     monkeypatch.setattr(timing.Sample, "end_forward", ended)
     return fake
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ranks(request):
+    from ranking import Ranks
+
+    pair = Ranks(request.param)
+    yield pair
+    pair.close()

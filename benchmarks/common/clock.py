@@ -1,5 +1,6 @@
 """Counts a workload's steps, and times a window of them."""
 
+import contextlib
 import json
 import math
 import os
@@ -28,6 +29,7 @@ class Clock:
         self.epochs = math.ceil(self.total / options.epoch_steps)
         self._gpus = sorted(set(options.device_ids)) if device.type == "cuda" else []
         self._file = options.timing
+        self._trace = options.trace
         self._marks = []
         self._before_window_s = None
         self._window_reserved = None
@@ -45,7 +47,8 @@ class Clock:
         if self.step == 0:
             self._mark()
         for batch in batches:
-            yield batch
+            with self._traced():
+                yield batch
             self.step += 1
             self._mark()
             if self.step > self.window_end and self.step % self._epoch_steps == 0:
@@ -77,6 +80,15 @@ class Clock:
         print(line)
         if self._file:
             self._file.write_text(json.dumps(figures))
+
+    @contextlib.contextmanager
+    def _traced(self):
+        if self._trace is None or self.step != self.total - 1:
+            yield
+            return
+        with torch.profiler.profile() as profile:
+            yield
+        profile.export_chrome_trace(str(self._trace))
 
     def _mark(self):
         if not self.window_start <= self.step <= self.window_end:

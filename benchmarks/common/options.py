@@ -50,6 +50,7 @@ def make_parser(description):
     add("--deterministic", action="store_true", help="deterministic kernels, no cuDNN benchmarking")
     add("--save", type=Path, metavar="FILE", help="write every loss, final weight and buffer")
     add("--timing", type=Path, metavar="FILE", help="write the clock's figures as JSON")
+    add("--trace", type=Path, metavar="FILE", help="profile the last step, and write its trace")
     return parser
 
 

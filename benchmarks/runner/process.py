@@ -46,14 +46,14 @@ def peer_command(workload, peer):
     return [sys.executable, BENCHMARKS / "peer.py", peer, workload]
 
 
-def execute(command, time_limit):
+def execute(command, time_limit, stdout=subprocess.DEVNULL):
     started = time.time()
     # A file, unlike a pipe, needs no reader and is not held open by stray loader workers.
     with tempfile.TemporaryFile("w+", errors="replace") as stderr:
         process = subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=stdout,
             stderr=stderr,
             env=os.environ | {"BENCHMARK_LAUNCHED_AT": repr(started)},
             start_new_session=True,

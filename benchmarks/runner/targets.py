@@ -48,7 +48,7 @@ def judge(records, *, timed):
         )
         if plain and paceline and timed:
             ratio = speed_up(paceline, plain)
-            verdicts.append(_speed(f"{case.name} speed-up", ratio, case.target))
+            verdicts.append(speed(f"{case.name} speed-up", ratio, case.target))
             verdicts.append(_start_up(case.name, extra_start_up_s(paceline, plain)))
             if not case.control:
                 speed_ups.append(ratio)
@@ -70,20 +70,20 @@ def judge_replicas(records):
         )
         if plain and paceline and not case.control:
             speed_ups.append(speed_up(paceline, plain))
-            verdicts.append(_speed(f"{case.name} speed-up", speed_ups[-1], case.replica_target))
+            verdicts.append(speed(f"{case.name} speed-up", speed_ups[-1], case.replica_target))
         if single and paceline and case.single_target:
             ratio = speed_up(paceline, single)
-            verdicts.append(_speed(f"{case.name} over no replicas", ratio, case.single_target))
+            verdicts.append(speed(f"{case.name} over no replicas", ratio, case.single_target))
     return verdicts + _mean(speed_ups, MEAN_REPLICA_SPEED_UP)
 
 
 def _mean(speed_ups, least):
     if len(speed_ups) < sum(not case.control for case in CASES.values()):
         return []
-    return [_speed("geometric mean speed-up", statistics.geometric_mean(speed_ups), least)]
+    return [speed("geometric mean speed-up", statistics.geometric_mean(speed_ups), least)]
 
 
-def _speed(subject, ratio, least):
+def speed(subject, ratio, least):
     return Verdict(subject, f"{ratio:.3f}x", f"at least {least:g}x", ratio >= least)
 
 

@@ -37,12 +37,17 @@ def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
 
 
 @by_class
+def is_from_pybind(cls: type) -> bool:
+    return any(parent.__module__ == "pybind11_builtins" for parent in cls.__mro__)
+
+
+@by_class
 def native_base(cls: type) -> Any:
     """The class written in C that gives instances of `cls` their layout."""
     while (
         is_mutable_class(cls)
         and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
-        and type(cls).__name__ != "pybind11_type"
+        and not is_from_pybind(cls)
     ):
         cls = cls.__base__ or object
     return cls
@@ -147,5 +152,5 @@ def same(first: Any, second: Any) -> bool:
         return repr(first) == repr(second)
     if type(first) is types.MethodType:
         return first.__self__ is second.__self__ and first.__func__ is second.__func__
-    is_enum = type(type(first)).__name__ == "pybind11_type" and hasattr(type(first), "__members__")
+    is_enum = is_from_pybind(type(first)) and hasattr(type(first), "__members__")
     return (is_atom(first) or is_enum) and bool(first == second)

@@ -14,7 +14,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from paceline import tracebacks
-from paceline.replay import casts, compat, kinds, one_gpu, sharding, skipping
+from paceline.replay import casts, closures, compat, kinds, one_gpu, sharding, skipping
 from paceline.replay.backends import eviction, pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
@@ -37,7 +37,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
         _undo.replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
         _undo.replace(torch, "clear_autocast_cache", casts.end_block)
         _undo.replace(torch.cuda, "empty_cache", eviction.empty_cache_for_script)
-        _undo.wrap_steps(functools.partial(routed, "optimizer"))
+        _undo.wrap_steps(lambda step: closures.taken_out(step, routed("optimizer", step)))
         _patch_data_parallel()
         _watch_for_graphs()
 

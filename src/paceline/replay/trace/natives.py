@@ -146,7 +146,7 @@ _EFFECTS = {
         Effect.LOOKS_UP,
         {
             "sys": "getrecursionlimit",
-            "torch._C._distributed_c10d.ProcessGroup": "size rank",
+            "torch.distributed.distributed_c10d.ProcessGroup": "size rank",
             "torch._C": "_storage_Use_Count _accelerator_getAccelerator _jit_is_tracing",
         },
     ),
@@ -174,6 +174,7 @@ _TORCH_FUNCTIONS = {
 _SETTING_PREFIXES = ("get_", "is_", "_get_", "_is_", "_has_", "_are_", "_cuda_get", "_cuda_is")
 
 _RANDOM = "draws random numbers outside torch; use torch.rand"
+_COMMUNICATES = "communicates with other ranks"
 _CLOCK = "reads the clock"
 _PRINTS = "prints or writes to a file"
 _TO_PYTHON = "copies a tensor's contents to Python (.{}())"
@@ -189,7 +190,8 @@ _REASONS = {
     "torch._C.Generator": "seeds or saves a random generator",
     "torch._C._dynamo": "runs code under torch.compile, which Paceline leaves alone",
     "torch._C._CUDAGraph": "uses the script's own CUDA graph, which Paceline leaves alone",
-    "torch._C._distributed": "communicates with other ranks",
+    "torch._C._distributed": _COMMUNICATES,
+    "torch.distributed": _COMMUNICATES,
     "torch._C._autograd": "uses saved-tensor hooks (activation checkpointing or offloading)",
 }
 # These have the name of an ATen operation, but do something that no tape shows.
@@ -228,7 +230,7 @@ def identify(function: Any, args: list[Any]) -> tuple[Native, list[Any]]:
     ):
         owner = next(cls for cls in type(bound).__mro__ if _defines_natively(cls, name))
         return Native(_class_name(owner), name), [bound, *args]
-    if args and type(type(args[0])).__name__ == "pybind11_type" and hasattr(type(args[0]), name):
+    if args and kinds.is_from_pybind(type(args[0])) and hasattr(type(args[0]), name):
         return Native(_class_name(type(args[0])), name), args
     return Native(function.__module__ or "", name), args
 

@@ -1,0 +1,48 @@
+"""The `--ddp` option: a process for each device id."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def add_option(parser):
+    parser.add_argument(
+        "--ddp", action="store_true", help="a process for each device id, not nn.DataParallel"
+    )
+
+
+def start(train, parser, options, batch):
+    """Call `train(rank, options, folder)`, here or in each rank."""
+    if options.ddp and batch % len(options.device_ids):
+        parser.error("with --ddp, the number of devices must divide the batch")
+    with tempfile.TemporaryDirectory() as folder:
+        if options.ddp:
+            torch.multiprocessing.spawn(train, (options, Path(folder)), len(options.device_ids))
+        else:
+            train(0, options, Path(folder))
+
+
+def join(rank, options, device, folder):
+    """Gives the number of ranks. From here on, `options` names only this rank's device."""
+    if not options.ddp:
+        return 1
+    ranks = len(options.device_ids)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if len(set(options.device_ids)) < ranks:
+        # NCCL lets ranks share a GPU only if they appear to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    store = dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    options.device_ids = [options.device_ids[rank]]
+    return ranks
+
+
+def leave(options):
+    if options.ddp:
+        dist.barrier()
+        dist.destroy_process_group()
