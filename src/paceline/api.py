@@ -38,8 +38,8 @@ def enable(
         activation.default_skip | names,
         activation.default_replicas if replicas is None else replicas,
     )
+    farewell.expect()  # first, since children are told where to leave their figures
     activation.turn_on(settings.mode, settings.skip, settings.replicas)
-    farewell.expect()
 
 
 def disable() -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from paceline import tracebacks
-from paceline.launch import children, farewell, keras_backend, ranks
+from paceline.launch import children, gathering, keras_backend
 from paceline.launch.shadowing import OwnImports
 from paceline.launch.watcher import ImportWatcher
 
@@ -26,7 +26,6 @@ _wanted: Options | None = None
 _installed: Options | None = None
 _keras_installed = False
 _awake_in: int | None = None  # the process in which it is on, and not just waiting to be
-_script = os.getpid()  # or 0 in a process that the script started
 
 
 def turn_on(mode: str, skip: frozenset[str], replicas: int | None) -> None:
@@ -36,31 +35,28 @@ def turn_on(mode: str, skip: frozenset[str], replicas: int | None) -> None:
     _patch_what_is_imported()
 
 
-def wait_to_be_a_rank(options: Options, folder: str) -> None:
+def wait_to_be_a_rank(options: Options, home: gathering.Home | None) -> None:
     """In a process that the script started: turn on if it joins a process group."""
-    global default_mode, default_skip, default_replicas, _script
+    global default_mode, default_skip, default_replicas
     default_mode, default_skip, default_replicas = options
-    farewell.folder, _script = folder, 0
+    gathering.settle(home)
     _want(options)
+    _guarded(_patch_what_is_imported)  # a fork server may have imported torch
 
 
 def _want(options: Options) -> None:
     global _wanted, _installed
     _wanted, _installed = options, None
-    children.follow((options, farewell.folder))
+    children.follow((options, gathering.home))
     _watcher.start()
 
 
 def _on_group(group: Any) -> None:
     if group is None or _wanted is None:
         return
-    ranks.joined = rank = group.rank()
-    if os.getpid() != _script:
-        farewell.relay_as(rank)
+    gathering.joined(group.rank())
     # A fork of a process that has used CUDA must not touch its graphs, even to free them.
     if _awake_in != os.getpid() and not sys.modules["paceline.replay.compat"].is_bad_fork():
-        if ledger := sys.modules.get("paceline.replay.ledger"):
-            ledger.clear()  # they are the parent's
         if _awake_in is None:
             tracebacks.wrap_hooks()
         _guarded(lambda: turn_on(*_wanted))

@@ -9,7 +9,9 @@ import marshal
 import os
 import sys
 
+from paceline import tracebacks
 from paceline.launch import booting
+from paceline.launch.shadowing import OwnImports
 from paceline.launch.watcher import ImportWatcher
 
 TYPE_CHECKING = False
@@ -20,11 +22,13 @@ if TYPE_CHECKING:
 HANDOVER = "_PACELINE_CHILD"
 _DEAF = {"-E", "-I", "-S"}  # with these, Python would not load it
 _PRELUDE = """import sys
-sys.path.insert(0, {!r})
-import paceline
-del sys.path[0]
-from paceline.launch.startup import start_child
-start_child({!r})"""
+sys.path.insert(0, root)
+try:
+    import paceline
+finally:
+    del sys.path[0]
+from paceline.launch.activation import wait_to_be_a_rank
+wait_to_be_a_rank(*message)"""
 
 _message: Any = None
 _originals: dict[str, tuple[Any, str, Any, Any]] = {}  # by module: owner, name, theirs and ours
@@ -49,67 +53,100 @@ def let_go() -> None:
 
 
 def _patch_what_is_imported() -> None:
-    for module, (holder, name, change) in _STARTERS.items():
+    for module, (holder, name, stand_in) in _STARTERS.items():
         if module not in _originals and _watcher.is_imported(module):
             owner = getattr(sys.modules[module], holder, None) if holder else sys.modules[module]
-            if (theirs := getattr(owner, name, None)) is not None:  # the script may have its own
-                _originals[module] = owner, name, theirs, _changing(theirs, change)
+            theirs = getattr(owner, name, None) if owner else None  # it may be the script's file
+            if theirs is not None:
+                _originals[module] = owner, name, theirs, _wrapping(theirs, stand_in)
                 setattr(owner, name, _originals[module][3])
     if len(_originals) == len(_STARTERS):
         _watcher.stop()
 
 
-def _changing(original: Any, change: Callable[..., None]) -> Any:
+def _wrapping(original: Any, stand_in: Callable[..., Any]) -> Any:
     def start(*args: Any, **kwargs: Any) -> Any:
-        given = list(args)
-        if _message is not None:
-            change(given, kwargs)
-        return original(*given, **kwargs)
+        try:
+            if _message is None:
+                return original(*args, **kwargs)
+            return stand_in(original, *args, **kwargs)
+        except BaseException as error:
+            tracebacks.strip(error)
+            raise
 
+    # Importing functools would hide a file of the script's by that name.
+    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(start, name, getattr(original, name, ""))
     vars(start).update(__wrapped__=original)
-    start.__name__, start.__qualname__ = original.__name__, original.__qualname__
-    start.__doc__ = original.__doc__
     return start
 
 
-def _for_popen(args: list[Any], kwargs: dict[str, Any]) -> None:
+def _popen(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As Lightning and torchrun start their ranks."""
     command = args[1] if len(args) == 2 else kwargs.get("args")
-    if type(command) not in (list, tuple) or kwargs.get("shell") or kwargs.get("executable"):
-        return
-    words = [os.fsdecode(w) if isinstance(w, bytes | os.PathLike) else w for w in command]
-    given = os.environ if (chosen := kwargs.get("env")) is None else chosen
-    if not words or not all(type(word) is str for word in (*words, *given)):
-        return
-    if _is_this_python(words[0], given) and _DEAF.isdisjoint(booting.interpreter_options(words)):
-        path = given.get("PYTHONPATH")
-        path = path if path is None else os.fsdecode(path)
-        handover = marshal.dumps((_message, {"PYTHONPATH": path})).hex()
-        kwargs["env"] = {**given, "PYTHONPATH": booting.path_before(path), HANDOVER: handover}
+    try:
+        if _would_load_paceline(command, kwargs):
+            kwargs["env"] = _with_handover(kwargs.get("env"))
+    except (AttributeError, OSError, TypeError, ValueError):
+        pass  # bad arguments are Popen's to report
+    return original(*args, **kwargs)
 
 
-def _is_this_python(program: str, environment: Any) -> bool:
-    """Any other name in its folder may be the same one. A link from another is not."""
-    folders = [""] if os.path.dirname(program) else os.get_exec_path(environment)
-    for path in (os.path.abspath(os.path.join(folder, program)) for folder in folders):
-        if os.path.isfile(path):
+def _would_load_paceline(command: Any, options: dict[str, Any]) -> bool:
+    if type(command) not in (list, tuple) or options.get("shell") or options.get("executable"):
+        return False
+    words = [os.fsdecode(word) for word in command]
+    if not words or not _DEAF.isdisjoint(booting.interpreter_options(words)):
+        return False
+    start = os.fsdecode(options.get("cwd") or "")
+    folders = [""] if os.path.dirname(words[0]) else os.get_exec_path(options.get("env"))
+    for path in (os.path.abspath(os.path.join(start, folder, words[0])) for folder in folders):
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            # A link to this Python from another folder is another virtual environment.
             is_beside = os.path.dirname(path) == os.path.dirname(sys.executable)
             return is_beside and os.path.samefile(path, sys.executable)
     return False
 
 
-def _for_multiprocessing(args: list[Any], kwargs: dict[str, Any]) -> None:
-    """It starts a worker, or a server that forks them, as `python -c`."""
-    words = list(args[1]) if len(args) > 1 and os.fsdecode(args[0]) == sys.executable else []
-    at = words.index("-c") + 1 if "-c" in words[:-1] else None
-    if at and any(f"multiprocessing.{name} " in words[at] for name in ("spawn", "forkserver")):
-        prelude = _PRELUDE.format(booting.ROOT, marshal.dumps(_message).hex())
-        words[at] = f"exec({prelude!r}, {{}}); {words[at]}"
-        args[1] = words
+def _with_handover(given: Any) -> dict[str, str]:
+    pairs = (_inherited() if given is None else given).items()
+    environment = {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
+    path = environment.get("PYTHONPATH")
+    handover = marshal.dumps((_message, {"PYTHONPATH": path})).hex()
+    return {**environment, "PYTHONPATH": booting.path_before(path), HANDOVER: handover}
+
+
+def _inherited() -> Any:
+    """A child gets C's environment. `os.environ` misses what `putenv` and C libraries have set."""
+    if sys.platform != "linux":
+        return os.environ
+    try:
+        with OwnImports():
+            import ctypes
+    except ImportError:
+        return os.environ
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    variables: dict[bytes, bytes] = {}
+    at = 0
+    while entries and (entry := entries[at]) is not None:
+        name, _, value = entry.partition(b"=")
+        variables.setdefault(name, value)
+        at += 1
+    return variables
+
+
+def _preparation_data(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A worker of `spawn` or `forkserver` unpickles this first, and ignores the extra key."""
+    return {**original(*args, **kwargs), HANDOVER: _Prelude()}
+
+
+class _Prelude:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_PRELUDE, {"root": booting.ROOT, "message": _message})
 
 
 _STARTERS = {
-    "subprocess": ("Popen", "__init__", _for_popen),
-    "multiprocessing.util": ("", "spawnv_passfds", _for_multiprocessing),
+    "subprocess": ("Popen", "__init__", _popen),
+    "multiprocessing.spawn": ("", "get_preparation_data", _preparation_data),
 }
 _watcher = ImportWatcher(tuple(_STARTERS), _patch_what_is_imported)

@@ -6,22 +6,16 @@ import atexit
 import os
 import sys
 
-from paceline.launch import ranks
+from paceline.launch import gathering
 from paceline.launch.shadowing import OwnImports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from paceline.parallel.figures import Figures
-    from paceline.replay.ledger import Entry
+    from paceline.launch.relay import Tally
 
 _owner: int | None = None  # the process that will speak; a forked child inherits exit handlers
 _under_run = False
 _report: str | None = None
-# For the ranks that the script starts. The first of them makes it.
-folder = os.path.abspath(
-    os.path.join(os.environ.get("TMPDIR") or "/tmp", f"paceline-ranks-{os.urandom(12).hex()}")
-)
-_relayer: int | None = None  # this process, if it is such a rank
 
 
 def expect() -> None:
@@ -29,6 +23,8 @@ def expect() -> None:
     global _owner
     if _owner is None:
         _owner = os.getpid()
+        gathering.host()
+        atexit.unregister(_at_exit)
         atexit.register(_at_exit)
 
 
@@ -43,72 +39,30 @@ def summarize_early() -> None:
     global _owner
     if _under_run or _owner is None:
         return
-    if (entries := _to_tell()) and sys.stderr is not None:
-        sys.stderr.write(_summary(entries, sys.stderr))
-    _owner = None
-    atexit.unregister(_at_exit)
-
-
-def relay_as(rank: int) -> None:
-    """This process is a rank that the script started, which will speak for it."""
-    global _relayer
-    with OwnImports():
-        from paceline.launch import relay
-
-    def leave() -> None:
-        if os.getpid() == _relayer:
-            relay.leave(folder, rank, _entries())
-
-    relay.arrive(folder, rank)
-    if rank == 0 and _relayer != os.getpid():
-        atexit.register(leave)
-        if util := sys.modules.get("multiprocessing.util"):  # a forked worker runs only these
-            util.Finalize(None, leave, exitpriority=0)
-    _relayer = os.getpid()
+    tally = gathering.take() if _owner == os.getpid() else None
+    if tally is not None and tally.entries and sys.stderr is not None:
+        sys.stderr.write(_summary(tally, sys.stderr))
+    _owner = None  # the exit handler stays, to clear up after ranks that are still starting
 
 
 def _at_exit() -> None:
     interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1")
     try:
-        entries = _to_tell()
-        if _report is not None and entries is not None:
-            _write_report(_report, entries)
-        if entries:
-            _say(_summary(entries, sys.__stderr__))
+        if _owner not in (None, os.getpid()) or (_report is None and gathering.is_empty()):
+            return
+        tally = gathering.take()
+        if tally is None or _owner is None:
+            return
+        if _report is not None:
+            _write_report(_report, tally)
+        if tally.entries:
+            _say(_summary(tally, sys.__stderr__))
     finally:
         if interrupted:
             _keep_dying_by_sigint()
 
 
-def _to_tell() -> list[Entry] | None:
-    """None if it is for another process to speak."""
-    # A spawned worker imports the script again, with any `enable()` at its top.
-    process = sys.modules.get("multiprocessing.process")
-    is_worker = process is not None and process.parent_process() is not None
-    if os.getpid() != _owner or os.getpid() == _relayer or is_worker:
-        return None
-    started: set[int] = set()
-    theirs: list[Entry] = []
-    if os.path.isdir(folder):
-        with OwnImports():
-            from paceline.launch import relay
-
-            started, theirs = relay.collect(folder)
-    is_first = ranks.is_first_rank() and (ranks.joined is not None or not started)
-    return [*theirs, *_entries()] if is_first or 0 in started else None
-
-
-def _entries() -> list[Entry]:
-    ledger = sys.modules.get("paceline.replay.ledger")
-    return [entry for entry in ledger.entries() if entry.calls] if ledger else []
-
-
-def _figures() -> list[Figures]:
-    figures = sys.modules.get("paceline.parallel.figures")
-    return figures.collect() if figures else []
-
-
-def _summary(entries: list[Entry], stream: object) -> str:
+def _summary(tally: Tally, stream: object) -> str:
     with OwnImports():
         import random
 
@@ -116,18 +70,18 @@ def _summary(entries: list[Entry], stream: object) -> str:
         try:
             from paceline.report import replicas, summary, terminal
 
-            lines = [*summary.summarize(entries), *replicas.summarize(_figures())]
+            lines = [*summary.summarize(tally.entries), *replicas.summarize(tally.replicas)]
             return terminal.render(lines, stream)
         finally:
             random.setstate(state)
 
 
-def _write_report(path: str, entries: list[Entry]) -> None:
+def _write_report(path: str, tally: Tally) -> None:
     with OwnImports():
         from paceline.report import saved
 
         try:
-            saved.write_regions(path, entries, _figures())
+            saved.write_regions(path, tally.entries, tally.replicas)
         except OSError as error:
             _say(f"paceline: cannot write report {path!r}: {error.strerror}\n")
 

@@ -29,10 +29,6 @@ def start() -> None:
         observing.start_from_environment()
 
 
-def start_child(message: str) -> None:
-    activation.wait_to_be_a_rank(*marshal.loads(bytes.fromhex(message)))
-
-
 def _restore(variables: dict[str, str | None]) -> None:
     for name, value in variables.items():
         if value is None:
