@@ -62,6 +62,8 @@ def _status(status: int) -> str:
 
 
 def _unseen(run: Run, groups: list[Group], unprofiled: Sequence[str]) -> Iterator[str]:
+    if not run.ranks and run.problems:  # they say why
+        return
     if not run.ranks:
         yield (
             "no process called a torch module, took a backward pass or read a DataLoader. "

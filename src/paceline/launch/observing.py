@@ -48,10 +48,18 @@ class Activation:
         if self.installation is not None:
             self.installation.after_exit_handlers()
 
+    def _note_backend(self, name: str) -> None:
+        if self in _active:
+            with OwnImports():
+                from paceline.observe import spool
+
+            note = f"Keras ran on {name}, which is not observed; set KERAS_BACKEND=torch"
+            spool.report_problem(self._folder, note)
+
     def _after_import(self) -> None:
         """This runs inside the script's `import` statement, which must not fail because of it."""
         if self._watcher.is_imported("keras"):
-            keras_backend.check()
+            keras_backend.check(self._note_backend)
         if not self._watcher.is_imported("torch"):
             return
         try:
