@@ -1,6 +1,7 @@
 """The exit summary: what was replayed, what that gained, and what was not replayed and why."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -118,8 +119,16 @@ def _names(group: Sequence[Entry]) -> str:
 def _place(entry: Entry) -> str:
     if entry.file is None:
         return ""
-    file = printable(_shorten(entry.file))
+    file = printable(_cell(entry.file) or _shorten(entry.file))
     return file if entry.line is None else f"{file}:{entry.line}"
+
+
+def _cell(file: str) -> str | None:
+    """`In[3]` for a notebook's cell, whose file's name is a hash."""
+    try:
+        return str(sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1])
+    except (KeyError, AttributeError, TypeError):  # no shell, an old one, or no cell
+        return None
 
 
 def _shorten(file: str) -> str:
