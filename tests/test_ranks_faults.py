@@ -1,0 +1,359 @@
+"""Real ranks that die, hang or are interrupted, once their model is being replayed."""
+
+import bdb
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import types
+
+import launching
+import psutil
+import pytest
+import torch.distributed as dist
+
+from paceline.parallel.ranks.board import Board
+from paceline.parallel.ranks.stall import Stall
+
+PACED = ("-m", "paceline", "run", "--replay", "always")
+PATIENCE = 90
+BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
+
+# A busy machine needs a longer timeout to start than a test should wait for.
+TIMEOUTS = """
+import datetime, os, time
+import torch
+import torch.distributed as dist
+
+AT_FIRST = datetime.timedelta(seconds=20)
+
+def shorten_timeout(seconds):
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds))
+    time.sleep(1)  # for Paceline's next look at it
+"""
+
+TRAIN = (
+    TIMEOUTS
+    + """
+import hashlib, signal, sys
+from torch import nn
+
+FAULTY_STEP = 12
+BACKEND = os.environ["BACKEND"]
+DEVICE = "cuda" if BACKEND == "nccl" else "cpu"
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def hang():
+    time.sleep(600)  # hangs here
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+def go_on():
+    open("going", "w").close()
+    return 10**9
+
+def train(rank, size):
+    os.environ["NCCL_HOSTID"] = f"host{rank}"  # so that two ranks may share a card
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    options = {}
+    if restarts != "0":  # torchrun's store may still hold the dead ranks' addresses
+        store, _, _ = next(dist.rendezvous("env://"))
+        options["store"] = dist.PrefixStore(restarts, store)
+    dist.init_process_group(BACKEND, rank=rank, world_size=size, timeout=AT_FIRST, **options)
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9)
+    step, last = 0, 24
+    if os.path.exists("saved.pt"):
+        step, weights, state = torch.load("saved.pt")
+        net.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        print(f"resumed at {step}\\n", end="", flush=True)
+    model = nn.parallel.DistributedDataParallel(net)
+    fault = os.environ.get(f"FAULT_{rank}") if restarts == "0" else None
+    while step < last:
+        if step == FAULTY_STEP - 1 and "TIMEOUT" in os.environ:
+            shorten_timeout(int(os.environ["TIMEOUT"]))
+        if step == FAULTY_STEP and fault:
+            from paceline.replay import ledger
+            assert any(entry.replayed for entry in ledger.entries())
+            last = globals()[fault]() or last
+        x = torch.randn(6, 4, generator=torch.Generator().manual_seed(step * size + rank))
+        optimizer.zero_grad()
+        loss = model(x.to(DEVICE)).square().mean()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+        step += 1
+        if step == 10 and rank == 0:
+            torch.save((step, net.state_dict(), optimizer.state_dict()), "saved.pt")
+    digest = hashlib.sha1(repr([p.tolist() for p in net.parameters()]).encode()).hexdigest()
+    print(f"weights {digest}\\n", end="", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        train(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    else:
+        size = int(sys.argv[1])
+        torch.multiprocessing.spawn(train, (size,), nprocs=size)
+"""
+)
+HANGING_LINE = 1 + next(n for n, line in enumerate(TRAIN.split("\n")) if "hangs here" in line)
+
+
+class Job:
+    """Launchers in sessions of their own, and whatever they start, known by its TMPDIR."""
+
+    def __init__(self, folder):
+        self.folder, self.temporary = folder, folder / "tmp"
+        self.temporary.mkdir()
+        self.log = folder / "log"
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = str(free.getsockname()[1])
+        self.launchers = []
+        launching.write(folder, "train.py", TRAIN)
+
+    def python(self, *arguments, backend="gloo", **variables):
+        variables |= {
+            "BACKEND": backend,
+            "TMPDIR": str(self.temporary),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": self.port,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "PACELINE_TRACEBACK": "full",
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",  # or its watchdog takes a minute more
+        }
+        with self.log.open("ab") as log:
+            launcher = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=self.folder,
+                env=launching.environment(variables),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                # A shell's background jobs inherit an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        self.launchers.append(launcher)
+        return launcher
+
+    def torchrun(self, *arguments, ranks=2, **variables):
+        place = ("--master-addr=127.0.0.1", f"--master-port={self.port}")
+        launcher = ("-m", "torch.distributed.run", *place, f"--nproc-per-node={ranks}")
+        return self.python(*launcher, *arguments, **variables)
+
+    def two_nodes(self, script, **variables):
+        for node in (0, 1):
+            self.torchrun("--nnodes=2", f"--node-rank={node}", *PACED, script, ranks=1, **variables)
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def warnings(self):
+        return re.findall(r"paceline: WARNING: (.*)", self.output())
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TMPDIR") == str(self.temporary):
+                    found.append(process)
+        return found
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self.output()
+            time.sleep(0.1)
+
+    def finish(self):
+        """The launchers' exit statuses, once nothing is left."""
+        self.wait_until(lambda: all(each.poll() is not None for each in self.launchers))
+        self.wait_until(lambda: not self.processes())
+        assert not list(self.temporary.glob("paceline-ranks-*"))
+        return [each.returncode for each in self.launchers]
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    yield job
+    for process in job.processes():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for launcher in job.launchers:
+        launcher.wait()
+
+
+def hanging(rank):
+    return rf"rank {rank} \(at \S*train\.py:{HANGING_LINE}\)"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_killed_rank_ends_a_spawned_job_and_is_named(job, backend):
+    job.python(*PACED, "train.py", "2", backend=backend, FAULT_1="kill")
+    assert job.finish() == [1]
+    assert "process 1 terminated with signal SIGKILL" in job.output()
+
+
+def test_a_job_restarted_after_a_kill_ends_with_the_weights_of_a_plain_one(job):
+    job.python("train.py", "2")
+    job.finish()
+    (job.folder / "saved.pt").unlink()
+    job.torchrun("--max-restarts=1", *PACED, "train.py", FAULT_1="kill")
+    assert job.finish()[1] == 0, job.output()
+    assert job.output().count("resumed at 10") == 2
+    weights = re.findall(r"weights (\w{40})", job.output())
+    assert weights == [weights[0]] * 4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_hung_rank_is_named_and_does_not_linger_on_its_own_node(job, backend):
+    job.two_nodes("train.py", backend=backend, FAULT_1="hang", TIMEOUT="6")
+    assert job.finish() == [1, 1]
+    warning, ending = job.warnings()
+    assert re.fullmatch(rf"rank 0 has waited \d+ s .* at 6 s\. Missing: {hanging(1)}", warning)
+    assert re.match(f"ending {hanging(1)}", ending)
+
+
+def test_one_of_the_waiting_ranks_names_a_hung_rank_and_a_frozen_one(job):
+    job.python(*PACED, "train.py", "4", FAULT_0="hang", FAULT_2="freeze", TIMEOUT="6")
+    job.wait_until(lambda: "via signal SIGTERM" in job.output())
+    for process in job.processes():  # spawn would take 30 s to give up on SIGTERM
+        with contextlib.suppress(psutil.Error):
+            process.resume()
+    assert job.finish() == [1]
+    (warning,) = job.warnings()
+    assert re.fullmatch(rf"rank [13] .* Missing: {hanging(0)}, rank 2 \(no answer\)", warning)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+def test_ctrl_c_ends_every_rank(job, launcher):
+    faults = {"FAULT_0": "go_on", "FAULT_1": "go_on"}
+    if launcher == "torchrun":
+        started, status = job.torchrun(*PACED, "train.py", **faults), 1
+    else:
+        started, status = job.python(*PACED, "train.py", "2", **faults), -signal.SIGINT
+    job.wait_until((job.folder / "going").exists)
+    os.killpg(started.pid, signal.SIGINT)
+    assert job.finish() == [status]
+    assert "paceline: replayed" in job.output()
+    assert job.warnings() == []
+
+
+def test_a_late_rank_is_spared_if_those_that_gave_up_on_it_end_well(job):
+    script = """
+    dist.init_process_group("gloo", timeout=AT_FIRST)
+    shorten_timeout(5)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        try:
+            dist.all_reduce(torch.ones(1))
+        except RuntimeError:
+            dist.destroy_process_group()
+        time.sleep(7)  # alive without a group, for longer than it may be silent
+        open("done", "w").close()
+    else:
+        while not os.path.exists("done"):
+            time.sleep(0.1)
+        time.sleep(7)
+    """
+    launching.write(job.folder, "late.py", TIMEOUTS, script)
+    job.torchrun(*PACED, "late.py")
+    assert job.finish() == [0], job.output()
+    (warning,) = job.warnings()
+    assert "Missing: rank 1" in warning
+
+
+def test_a_healthy_job_with_long_pauses_hears_nothing(job):
+    script = """
+    import socket
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", timeout=AT_FIRST)
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0:
+        socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()  # it is free
+        open("closed", "w").close()
+    while not os.path.exists("closed"):
+        time.sleep(0.1)
+    dist.init_process_group("gloo", timeout=AT_FIRST)
+    patient = dist.new_group(timeout=datetime.timedelta(seconds=60))
+    for work in [dist.all_reduce(torch.ones(n), async_op=True) for n in (10**6, 1)]:
+        work.wait()  # these finish out of order
+    shorten_timeout(2)
+    if rank == 0:
+        time.sleep(3)  # it validates alone
+    list(torch.utils.data.DataLoader(range(4), num_workers=1))
+    dist.barrier(patient)
+    dist.distributed_c10d._set_pg_timeout(AT_FIRST)
+    dist.barrier()
+    if rank == 0:
+        dist.destroy_process_group()
+        del patient, work
+        open("left", "w").close()
+    else:
+        while not os.path.exists("left"):
+            time.sleep(0.1)
+        shorten_timeout(2)
+        time.sleep(2)  # it outlives rank 0, and the store
+    """
+    launching.write(job.folder, "healthy.py", TIMEOUTS, script)
+    for rank in "01":
+        job.python(*PACED, "healthy.py", RANK=rank, WORLD_SIZE="2")
+    assert job.finish() == [0, 0], job.output()
+    assert [line for line in job.output().splitlines() if not line.startswith("[Gloo]")] == []
+
+
+@pytest.fixture
+def board():
+    return Board(types.SimpleNamespace(get_group_store=dist.HashStore))
+
+
+def roll_call(board, begun):
+    """Rank 0 waits in its fifth collective. The result is rank 1's stall."""
+    waiting, late = Stall(board, 0, 2, 5), Stall(board, 1, 2, begun)
+    for _ in range(2):
+        waiting.take_part(True, 0)
+        late.take_part(False, 0)
+    return late
+
+
+def test_a_rank_that_did_its_part_of_the_collective_is_not_abandoned(board):
+    assert not roll_call(board, begun=5).is_abandoned(0, 0)
+    assert roll_call(board, begun=4).is_abandoned(0, 0)
+
+
+def test_a_rank_in_a_debugger_is_not_abandoned(board):
+    late = roll_call(board, begun=4)
+    answers = []
+
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            answers.append(late.is_abandoned(0, 0))
+
+    Debugger().runcall(lambda: None)
+    assert answers == [False]
+
+
+def test_a_restarted_job_is_not_misled_by_what_the_store_still_holds(board, capsys):
+    roll_call(board, begun=4)
+    idle = Stall(board, 1, 2, 4)
+    for _ in range(2):
+        idle.take_part(False, 0)
+    assert not idle.is_abandoned(0, 0)
+    capsys.readouterr()
+    Stall(board, 0, 2, 5).take_part(True, 0)
+    assert "Missing: rank 1 (no answer)" in capsys.readouterr().err
