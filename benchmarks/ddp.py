@@ -69,6 +69,7 @@ def main():
         options.after = 4
         paced = measure(traced, "paceline", options, True)
         print(table.measurements([plain, paced]))
+        print(f"Replayed {table.replayed(paced.get('regions', []))}")
         if failed := [record for record in (plain, paced) if record["status"] != "ok"]:
             return failed[0]["stderr_tail"]
         verdicts = [

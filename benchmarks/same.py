@@ -20,10 +20,11 @@ def main():
     add = parser.add_argument
     add("--workload", choices=MAIN_MODELS, default="resnet1001")
     add("--tolerance", type=float, default=0.0, help="the largest absolute difference allowed (0)")
+    add("--noise", action="store_true", help="allow twice what a last bit grows to in plain Python")
     add("--replay", choices=("auto", "always"), default="always")
     add("--replicas", type=int, metavar="N", help="on one device, against nn.DataParallel")
     add("--sequential", action="store_true", help="against sequential.py instead; a CPU needs it")
-    add("--jobs", type=int, choices=(1, 2), default=2, help="2 makes both runs at once")
+    add("--jobs", type=int, choices=(1, 2, 3), default=2, help="runs at once (2)")
     add("--time-limit", type=float, default=500, metavar="S", help="for each run (500)")
     options, script_options = parser.parse_known_args()
     process.exit_on_sigterm()
@@ -36,10 +37,14 @@ def main():
             jobs=options.jobs,
             replicas=options.replicas,
             sequential=options.sequential,
+            noise=options.noise,
         )
     except RunFailed as error:
         return str(error)
 
+    if options.noise:
+        print(f"In plain Python, changing each gradient's last bit gives {comparison.noise:.3g}")
+        options.tolerance = 2 * comparison.noise
     gaps, different = comparison.differences, comparison.beyond(options.tolerance)
     print(f"Replayed {table.replayed(comparison.regions)}")
     print(

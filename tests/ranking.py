@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from replaying import compare
 
+from paceline.parallel.ranks import buckets
+
 TIMEOUT = 60
 
 
@@ -73,6 +75,8 @@ def _compare(device, scenario, args, options):
 def _serve(rank, count, device, store, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}")
     torch.set_num_threads(1)
+    if rank == 0:  # the others keep PyTorch's reducer, as these models are small
+        buckets.FEWEST_TENSORS = 1
     torch.backends.cudnn.deterministic = True
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",

@@ -13,7 +13,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.replay import ledger
 from paceline.replay.backends.runner import Runner
 
 WIDTH = 16
@@ -264,61 +263,23 @@ def test_two_calls_may_share_a_backward_pass(ranks):
 
 
 def order_of_work(device):
-    """The buckets that leave, and the tapes that run, in a replayed backward pass."""
-    model, events = wrap(Deep().double(), device), []
+    """How many buckets have left as each tape of a replayed backward pass begins, and in all."""
+    model, counts = wrap(Deep().double(), device), []
 
-    def send(state, bucket):
-        events.append("bucket")
-        return default_hooks.allreduce_hook(None, bucket)
+    def count():
+        counts.append(dist.group.WORLD._get_sequence_number_for_group())
 
-    model.register_comm_hook(None, send)
     with enabled(), fresh(torch.float64), pytest.MonkeyPatch.context() as patch:
         run = Runner.run
-        patch.setattr(Runner, "run", lambda *a, **k: events.append("tape") or run(*a, **k))
+        patch.setattr(Runner, "run", lambda *a, **k: count() or run(*a, **k))
         train(model, device)
         loss = loss_of(model, device)
-        events.clear()
+        counts.clear()
         loss.backward()
-    return events
+        count()
+    return [each - counts[0] for each in counts]
 
 
 def test_buckets_leave_while_gradients_are_still_to_be_computed(ranks):
-    for events in ranks.call(order_of_work):
-        last_tape = len(events) - events[::-1].index("tape") - 1
-        assert events[:last_tape].count("bucket") >= events.count("bucket") / 2 > 1, events
-
-
-def sharded(device, technique):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import parallel
-
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)).to(device)
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
-    if technique == "FSDP":
-        for part in (model[0], model):
-            fully_shard(part, mesh=mesh)
-    elif technique == "DeepSpeed":
-        model[0].weight.ds_id = 0  # how it marks a parameter that it has spread
-    else:
-        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        parallel.parallelize_module(model, mesh, plan)
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    for _ in range(STEPS):
-        loss = model(torch.randn(4, WIDTH).to(device)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return losses
-
-
-def reasons(device):
-    return [(found.replayed, found.reason) for found in ledger.entries()]
-
-
-@pytest.mark.parametrize("technique", ["FSDP", "tensor parallelism", "DeepSpeed"])
-def test_a_sharded_model_runs_as_written_with_the_reason(ranks, technique):
-    ranks.compare(sharded, technique)
-    expected = (0, f"is in a job that uses {technique}, which Paceline leaves alone")
-    assert ranks.call(reasons) == [[expected] * 2] * 2
+    for *_, before_the_last_tape, in_all in ranks.call(order_of_work):
+        assert before_the_last_tape >= in_all / 2 > 1

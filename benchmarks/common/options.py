@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 # A tiny run is for comparing results, so it has no untimed steps and many epoch ends.
 DEFAULTS = {
@@ -48,6 +49,7 @@ def make_parser(description):
     add("--seed", type=count, default=0)
     add("--float64", action="store_true", help="double precision throughout, without autocast")
     add("--deterministic", action="store_true", help="deterministic kernels, no cuDNN benchmarking")
+    add("--nudge", action="store_true", help="change each gradient's last bit, to see how it grows")
     add("--save", type=Path, metavar="FILE", help="write every loss, final weight and buffer")
     add("--timing", type=Path, metavar="FILE", help="write the clock's figures as JSON")
     add("--trace", type=Path, metavar="FILE", help="profile the last step, and write its trace")
@@ -73,6 +75,12 @@ def sized(sizes, options):
     return replace(size, batch=options.batch) if options.batch else size
 
 
+def _nudge(optimizer, args, kwargs):
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if parameter.grad is not None:
+            parameter.grad.copy_(parameter.grad.nextafter(2 * parameter.grad))
+
+
 def set_up(options, *, cudnn_benchmark=False, rank=0):
     """Seed torch, apply the precision and determinism options, and return the main device."""
     if options.deterministic:
@@ -81,6 +89,8 @@ def set_up(options, *, cudnn_benchmark=False, rank=0):
     torch.backends.cudnn.benchmark = cudnn_benchmark and not options.deterministic
     if options.float64:
         torch.set_default_dtype(torch.float64)
+    if options.nudge:
+        register_optimizer_step_pre_hook(_nudge)
     torch.manual_seed(options.seed + rank)
     if not torch.cuda.is_available():
         return torch.device("cpu")

@@ -20,13 +20,22 @@ class Comparison:
     differences: dict[str, float]  # the largest for each series of losses, weight and buffer
     regions: list[dict]
     not_replayed: list[str]  # the workload's main models that were never replayed
+    noise: float | None  # the largest difference that comes of changing the gradients' last bits
 
     def beyond(self, tolerance):
         return {name: gap for name, gap in self.differences.items() if gap > tolerance}
 
 
 def compare(
-    workload, arguments, *, replay="always", time_limit=500, jobs=1, replicas=None, sequential=False
+    workload,
+    arguments,
+    *,
+    replay="always",
+    time_limit=500,
+    jobs=1,
+    replicas=None,
+    sequential=False,
+    noise=False,
 ):
     """`replicas` share the first device. Their reference is nn.DataParallel, or `sequential`."""
     reference = process.sequential_command if sequential else process.plain_command
@@ -39,6 +48,9 @@ def compare(
             "plain": [*reference(workload), "--save", plain],
             "paceline": [*ours, "--save", replayed],
         }
+        nudged = Path(folder, "nudged.pt")
+        if noise:
+            commands["nudged"] = [*reference(workload), "--nudge", "--save", nudged]
         with process.pool(jobs) as pool:
             runs = {
                 name: pool.submit(process.execute, [*command, *arguments], time_limit)
@@ -53,7 +65,8 @@ def compare(
                     )
         regions = json.loads(report.read_text())["regions"]
         missing = never_replayed(workload, regions, bool(replicas))
-        return Comparison(differences(plain, replayed), regions, missing)
+        floor = max(differences(plain, nudged).values()) if noise else None
+        return Comparison(differences(plain, replayed), regions, missing, floor)
 
 
 def never_replayed(workload, regions, as_replicas=False):

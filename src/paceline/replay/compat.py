@@ -359,7 +359,9 @@ def failure(where: str) -> Callable[[], Any]:
 # Ranks
 
 SyncBatchNorm: Any = _module_functions.SyncBatchNorm
+DDP_COLLECT_BUFFERS = "_assign_modules_buffers"
 DDP_RUN_MODULE = "_run_ddp_forward"
+SORT_BUCKETS = "_rebuild_buckets"
 SET_DEFAULT_GROUP = "_update_default_pg"  # in `distributed_c10d`; it gets None at the end
 has_rebuilt_buckets: Callable[[Any], bool] = attrgetter("_has_rebuilt_buckets")
 ddp_parameters: Callable[[Any], list[Tensor]] = attrgetter("_module_parameters")
@@ -367,6 +369,31 @@ ddp_parameters: Callable[[Any], list[Tensor]] = attrgetter("_module_parameters")
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def reducer_class() -> Any:
+    return _C._distributed_c10d.Reducer
+
+
+def only_averages(ddp: Any) -> bool:
+    """Whether its reducer does nothing but add up each gradient's share, in a copy."""
+    options = "find_unused_parameters static_graph gradient_as_bucket_view batched_grad_copy"
+    extras = "mixed_precision buffer_hook _delay_all_reduce_params _use_python_reducer _comm_hooks"
+    return not (
+        any(getattr(ddp, name, None) for name in f"{options} {extras}".split())
+        or ddp._join_config.enable
+        or ddp.logger._get_ddp_logging_data().strs_map.get("comm_hook")  # a built-in one
+        or (hasattr(_C, "_distributed_rpc") and _C._distributed_rpc._is_current_rpc_agent_set())
+    )
+
+
+def ddp_buckets(ddp: Any) -> list[tuple[list[Tensor], Tensor]]:
+    """Each one's parameters, and a new tensor like the one that is reduced."""
+    return [(b.parameters(), b.buffer()) for b in ddp.reducer._get_zeros_like_grad_buckets()]
+
+
+def mark_ready(reducer: Any, index: int) -> None:
+    reducer._autograd_hook(index)
 
 
 def gather_rows(rows: Tensor, row: Tensor, group: Any) -> None:

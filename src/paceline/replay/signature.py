@@ -55,6 +55,9 @@ class Arguments:
             self.objects.append(item)
             self.key.append((type(item), id(item)))
 
+    def key_without_integers(self) -> tuple[Any, ...]:
+        return tuple(part for part in self.key if type(part) is not tuple or part[:1] != (int,))
+
     def _add_tensor(self, tensor: Tensor) -> None:
         position = self._positions.setdefault(id(tensor), len(self.tensors))
         if position < len(self.tensors):

@@ -24,6 +24,7 @@ _SPARE_TIME = 0.01  # the share of a run that recordings may cost beyond what re
 _LONGEST_WAIT = 1 << 16
 
 TOO_VARIED = Refusal("is called with too many different shapes or arguments; pad to a few sizes")
+_COUNTING = Refusal("takes an integer that keeps changing")
 _RARE = Refusal("has some calls of a shape too rare to be worth recording")
 _RESTLESS = Refusal("reads state that changes too often for recording to pay")
 
@@ -57,6 +58,8 @@ class Tracks:
         self._recent: collections.deque[Track] = collections.deque(maxlen=_RECENT_CALLS)
         self._objects: set[int] = set()
         self._strangers, self._stranger = 0, ""
+        self._rests: collections.deque[int] = collections.deque(maxlen=_MOST_TRACKS)
+        self._counted = 0  # signatures since the last recorded one that were new only in integers
         self._started = time.perf_counter()
 
     def visit(self, root: Any, arguments: Arguments) -> Track:
@@ -71,6 +74,10 @@ class Tracks:
         track.calls += 1
         if arguments.objects:
             self._note_objects(track, arguments)
+        if track.variants:
+            self._counted = 0
+        elif track.refusal is None:
+            self._note_integers(track, arguments)
         if not track.variants:
             track.changing |= signature.changed_floats(track.floats, arguments.floats)
             track.floats = arguments.floats
@@ -87,6 +94,15 @@ class Tracks:
             self._stranger = type(new[0]).__name__
         if self._strangers > _MOST_UNUSED and track.calls == 1:
             self.pause(track, Refusal(f"takes a new {self._stranger} at each call"), False)
+
+    def _note_integers(self, track: Track, arguments: Arguments) -> None:
+        """So does a batch's index, which Lightning hands to the module beneath DDP."""
+        if track.calls == 1:
+            rest = hash(arguments.key_without_integers())
+            self._counted += rest in self._rests
+            self._rests.append(rest)
+        if self._counted > _FEW_SIGNATURES:
+            self.pause(track, _COUNTING, False)
 
     def variants(self) -> list[Variant]:
         return [variant for track in self._tracks.values() for variant in track.variants]

@@ -123,6 +123,7 @@ class Template:
     ) -> None:
         self.leaves = {edge: position for position, edge in enumerate(leaves) if edge is not None}
         self.outputs: dict[Edge, int] = {}
+        self._owners: list[Any] = []  # up to torch 2.11, a Python node does not keep itself alive
         for index, output in enumerate(outputs):
             if isinstance(output, Tensor) and output.requires_grad:
                 at = graph.edge(output)
@@ -130,6 +131,9 @@ class Template:
                     with torch.enable_grad():
                         is_dense = output.layout is torch.strided
                         at = graph.edge(output.view_as(output) if is_dense else output.clone())
+                elif collectives.is_exchange(at[0]):
+                    with torch.enable_grad():
+                        self._owners.append(output.view_as(output).grad_fn)
                 self.outputs[at] = index
         self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
         self.packs = frozenset(edge for p in packs if (edge := leaves[p]) is not None)

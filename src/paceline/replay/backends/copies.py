@@ -33,7 +33,7 @@ def copy(target: Tensor, source: Tensor) -> None:
     target.copy_(source)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     expected = 1
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1 and step != expected:
@@ -49,7 +49,7 @@ class Port:
         groups: dict[torch.dtype, dict[int, Tensor]] = {}
         self._odd: dict[int, Tensor] = {}
         for position, tensor in tensors.items():
-            dense = tensor.is_floating_point() and tensor.element_size() > 1 and _is_dense(tensor)
+            dense = tensor.is_floating_point() and tensor.element_size() > 1 and is_dense(tensor)
             (groups.setdefault(tensor.dtype, {}) if dense else self._odd)[position] = tensor
         for dtype in [dtype for dtype, group in groups.items() if len(group) == 1]:
             self._odd.update(groups.pop(dtype))

@@ -1,0 +1,47 @@
+"""Models that are spread over two real ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from replaying import STEPS
+from torch import nn
+
+from paceline.replay import ledger
+
+WIDTH = 16
+
+
+def sharded(device, technique):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)).to(device)
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    if technique == "FSDP":
+        for part in (model[0], model):
+            fully_shard(part, mesh=mesh)
+    elif technique == "DeepSpeed":
+        model[0].weight.ds_id = 0  # how it marks a parameter that it has spread
+    else:
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, mesh, plan)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for _ in range(STEPS):
+        loss = model(torch.randn(4, WIDTH).to(device)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def reasons(device):
+    return [(found.replayed, found.reason) for found in ledger.entries()]
+
+
+@pytest.mark.parametrize("technique", ["FSDP", "tensor parallelism", "DeepSpeed"])
+def test_a_sharded_model_runs_as_written_with_the_reason(ranks, technique):
+    ranks.compare(sharded, technique)
+    expected = (0, f"is in a job that uses {technique}, which Paceline leaves alone")
+    assert ranks.call(reasons) == [[expected] * 2] * 2
