@@ -5,12 +5,14 @@ After the CIFAR ContraGAN configuration of PyTorch-StudioGAN, by Kang, Shin and 
 
 import copy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils.data import DistributedSampler
 
 from common import ranks
@@ -362,7 +364,22 @@ class Trainer:
         }
 
 
+def make_sums_exact():
+    """Give each weight one gradient from each of D's two calls: a sum of two has no order."""
+    torch.set_autocast_cache_enabled(False)  # or the two calls share a cast
+    compute = SpectralNorm.compute_weight
+
+    def from_alias(norm, layer, do_power_iteration):
+        alias = layer.weight_orig.view_as(layer.weight_orig)
+        parts = SimpleNamespace(weight_orig=alias, weight_u=layer.weight_u, weight_v=layer.weight_v)
+        return compute(norm, parts, do_power_iteration)
+
+    SpectralNorm.compute_weight = from_alias
+
+
 def train(rank, options, folder):
+    if options.exact_sums:
+        make_sums_exact()
     size = sized(SIZES, options)
     device = set_up(options, rank=rank)
     batch = size.batch // ranks.join(rank, options, device, folder)
@@ -400,6 +417,7 @@ def train(rank, options, folder):
 def main():
     parser = make_parser(__doc__)
     ranks.add_option(parser)
+    parser.add_argument("--exact-sums", action="store_true", help="for comparing to the last bit")
     options = parse(parser)
     ranks.start(train, parser, options, sized(SIZES, options).batch)
 

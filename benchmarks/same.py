@@ -20,7 +20,7 @@ def main():
     add = parser.add_argument
     add("--workload", choices=MAIN_MODELS, default="resnet1001")
     add("--tolerance", type=float, default=0.0, help="the largest absolute difference allowed (0)")
-    add("--noise", action="store_true", help="allow twice what a last bit grows to in plain Python")
+    add("--noise", action="store_true", help="allow twice the effect of the script's --nudge")
     add("--replay", choices=("auto", "always"), default="always")
     add("--replicas", type=int, metavar="N", help="on one device, against nn.DataParallel")
     add("--sequential", action="store_true", help="against sequential.py instead; a CPU needs it")
@@ -43,7 +43,7 @@ def main():
         return str(error)
 
     if options.noise:
-        print(f"In plain Python, changing each gradient's last bit gives {comparison.noise:.3g}")
+        print(f"In plain Python, rounding gradients to half precision gives {comparison.noise:.3g}")
         options.tolerance = 2 * comparison.noise
     gaps, different = comparison.differences, comparison.beyond(options.tolerance)
     print(f"Replayed {table.replayed(comparison.regions)}")

@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 
@@ -61,3 +62,11 @@ def ranks(request):
     pair = Ranks(request.param)
     yield pair
     pair.close()
+
+
+@pytest.fixture
+def job(tmp_path):
+    from jobs import Job
+
+    with contextlib.closing(Job(tmp_path)) as started:
+        yield started

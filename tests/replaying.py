@@ -76,7 +76,7 @@ def compare(
             result = scenario(device)
             return result, torch.rand(2, device=device), torch.rand(2), random.random()
 
-    with enabled("off"):
+    with enabled("off", replicas=options.get("replicas")):
         expected = run()
     with enabled(**options):
         actual = run()

@@ -186,3 +186,17 @@ def test_a_bad_option_is_named(arguments, message):
     result = run(*arguments)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(("issued", "met"), [((1500, 4500), True), ((4400, 4500), False)])
+def test_a_bucket_starts_when_the_gpu_has_done_what_was_launched_before_it(load, issued, met):
+    ddp = load("ddp")
+    events = [{"name": "autograd::engine::evaluate_function: Replay", "ts": 0, "dur": 5000}]
+    events += [{"name": "c10d::allreduce_", "ts": at} for at in issued]
+    for index, (launch, kernel) in enumerate([(1000, 2000), (3000, 6000)]):
+        shared = {"name": "cudaGraphLaunch", "args": {"correlation": index}, "dur": 4000}
+        events += [shared | {"cat": "cuda_runtime", "ts": launch}]
+        events += [shared | {"cat": "kernel", "ts": kernel}]
+    starts, backward_ms = ddp.bucket_starts(events)
+    assert (starts, backward_ms) == ([4 if met else 8, 8], 8)
+    assert ddp.overlap(starts, backward_ms).met is met

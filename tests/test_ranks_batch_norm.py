@@ -192,3 +192,31 @@ def test_its_tapes_hold_the_collectives_and_never_read_the_counts_on_the_host(ra
     for names in ranks.call(operations_replayed):
         assert {"all_gather_", "all_reduce_"} <= names
         assert names.isdisjoint({"index", "nonzero", "_local_scalar_dense"})
+
+
+class Conditioned(nn.Module):
+    """One condition feeds several layers between each collective and the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.condition = nn.Linear(4, 4)
+        self.norms = nn.ModuleList(nn.SyncBatchNorm(4, affine=False) for _ in range(3))
+        self.gains = nn.Parameter(torch.randn(3, 2, 4))
+
+    def forward(self, x):
+        condition = self.condition(x)
+        for norm, (scale, shift) in zip(self.norms, self.gains, strict=True):
+            x = norm(x * (scale * condition) + shift * condition)
+        return x
+
+
+def conditioned(device):
+    with allowed_on(device):
+        model = Conditioned().to(device)
+        for _ in range(STEPS):
+            model(own_batch(device, 5, 4)).sin().sum().backward()
+        return model
+
+
+def test_collectives_do_not_change_the_order_of_a_sum(ranks):
+    ranks.compare(conditioned, replayed="Conditioned")

@@ -373,3 +373,21 @@ def test_the_summary_leaves_pythons_generator_alone(capsys):
     state = random.getstate()
     paceline.disable()
     assert random.getstate() == state and "Replayed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sizes", [1, 3])
+def test_the_children_of_a_module_that_is_given_a_batchs_index_are_replayed(sizes):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def forward(self, x, index):
+            return self.net(x) * index
+
+    def scenario(device):
+        model = Outer()
+        return [model(batch(device, 4 + index % sizes), index) for index in range(60)]
+
+    compare(scenario, "cpu", "Net")
+    assert entry("Outer").reason == "takes an integer that keeps changing"

@@ -1,10 +1,15 @@
 """Optimizer steps and decorated functions."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 from replaying import STEPS, Net, batch, compare, entry, on_each_device, train
+from torch import nn
 
 import paceline
+from paceline.replay import closures
 
 pytestmark = on_each_device
 
@@ -226,3 +231,43 @@ def test_a_whole_step_says_that_its_parameters_were_replaced(device):
 
     compare(scenario, device, "Net", share=0.3)
     assert "a tensor that has been replaced" in entry("whole").reason
+
+
+@pytest.mark.parametrize("name", sorted(closures.OPTIMIZERS.intersection(vars(torch.optim))))
+def test_a_closure_is_called_once_before_the_step_reads_anything(device, name):
+    def scenario(device):
+        model = nn.Embedding(9, 4, sparse=name == "SparseAdam").to(device)
+        optimizer, seen = getattr(torch.optim, name)(model.parameters(), lr=0.01), []
+
+        def closure():
+            optimizer.param_groups[0]["lr"] *= 0.9
+            optimizer.zero_grad()
+            seen.append(model(torch.randint(9, (5,)).to(device)).square().mean())
+            seen[-1].backward()
+            return seen[-1]
+
+        for step in range(2 * STEPS):
+            with torch.set_grad_enabled(step % 2 == 0):
+                loss = optimizer.step(closure) if step % 3 else optimizer.step(closure=closure)
+            assert loss is seen[-1]
+        return seen, model.weight
+
+    compare(scenario, device, name if name in OPTIMIZERS else ())
+
+
+def test_a_wrapper_that_poses_as_torchs_step_keeps_its_closure(device):
+    class Twice(torch.optim.SGD):
+        @functools.wraps(inspect.unwrap(torch.optim.SGD.step))
+        def step(self, closure):
+            closure()
+            return super().step(closure)
+
+    def scenario(device):
+        model = Net().to(device)
+        optimizer = Twice(model.parameters(), lr=0.1)
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            optimizer.step(lambda: model(batch(device)).square().mean().backward())
+        return model
+
+    compare(scenario, device, "Net")

@@ -162,3 +162,34 @@ def test_four_cpu_replicas_match_the_reference(load, monkeypatch, case):
 def test_four_replicas_on_a_gpu_match(load, monkeypatch, case, reference):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert_same_on_four_replicas(load, case, sequential=reference == "sequential")
+
+
+def on_two_ranks(load, monkeypatch, workload, *arguments, **options):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    arguments = [*arguments, "--ddp", "--device-ids", "0,0"]
+    comparison = load("runner.sameness").compare(workload, arguments, jobs=3, **options)
+    assert any(name.startswith("loss/") for name in comparison.differences)
+    assert comparison.not_replayed == [], comparison.regions
+    return comparison
+
+
+@on_each_device
+@pytest.mark.parametrize("workload", ["resnet1001", "contragan"])
+def test_two_ranks_match(load, monkeypatch, workload, device):
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert on_two_ranks(load, monkeypatch, workload, *TINY, "--steps", "12").beyond(1e-9) == {}
+
+
+MIXED = ["--size", "tiny", "--steps", "8", "--deterministic"]
+
+
+@pytest.mark.gpu
+def test_contragan_in_mixed_precision_differs_no_more_than_a_rounding_does(load, monkeypatch):
+    comparison = on_two_ranks(load, monkeypatch, "contragan", *MIXED, noise=True)
+    assert comparison.beyond(2 * comparison.noise) == {}
+
+
+@pytest.mark.gpu
+def test_contragan_in_mixed_precision_differs_only_in_the_order_of_sums(load, monkeypatch):
+    assert on_two_ranks(load, monkeypatch, "contragan", *MIXED, "--exact-sums").beyond(0) == {}

@@ -49,7 +49,7 @@ def make_parser(description):
     add("--seed", type=count, default=0)
     add("--float64", action="store_true", help="double precision throughout, without autocast")
     add("--deterministic", action="store_true", help="deterministic kernels, no cuDNN benchmarking")
-    add("--nudge", action="store_true", help="change each gradient's last bit, to see how it grows")
+    add("--nudge", action="store_true", help="round gradients to half precision's 11 bits")
     add("--save", type=Path, metavar="FILE", help="write every loss, final weight and buffer")
     add("--timing", type=Path, metavar="FILE", help="write the clock's figures as JSON")
     add("--trace", type=Path, metavar="FILE", help="profile the last step, and write its trace")
@@ -78,7 +78,8 @@ def sized(sizes, options):
 def _nudge(optimizer, args, kwargs):
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if parameter.grad is not None:
-            parameter.grad.copy_(parameter.grad.nextafter(2 * parameter.grad))
+            mantissa, exponent = parameter.grad.frexp()
+            parameter.grad.copy_(mantissa.half().to(mantissa.dtype).ldexp(exponent))
 
 
 def set_up(options, *, cudnn_benchmark=False, rank=0):

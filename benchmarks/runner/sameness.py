@@ -20,7 +20,7 @@ class Comparison:
     differences: dict[str, float]  # the largest for each series of losses, weight and buffer
     regions: list[dict]
     not_replayed: list[str]  # the workload's main models that were never replayed
-    noise: float | None  # the largest difference that comes of changing the gradients' last bits
+    noise: float | None  # the largest difference that `--nudge` makes in plain Python
 
     def beyond(self, tolerance):
         return {name: gap for name, gap in self.differences.items() if gap > tolerance}

@@ -16,10 +16,9 @@ from paceline.replay.engine import ENGINE
 
 Step = Callable[..., Any]
 
-_CALL_IT_FIRST = frozenset(
-    f"{name}.step"
-    for name in """ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop
-    SGD SparseAdam""".split()
+OPTIMIZERS = frozenset(
+    """ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD
+    SparseAdam""".split()
 )
 
 
@@ -59,5 +58,6 @@ def _calls_it_first(step: Any) -> bool:
     """A wrapper from outside torch may have taken the name of the step that it wraps."""
     if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
         return False
-    inner = getattr(step, "__wrapped__", None)
-    return step.__qualname__ in _CALL_IT_FIRST if inner is None else _calls_it_first(inner)
+    if (inner := getattr(step, "__wrapped__", None)) is not None:
+        return _calls_it_first(inner)
+    return step.__qualname__.removesuffix(".step") in OPTIMIZERS

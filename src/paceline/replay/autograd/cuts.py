@@ -59,7 +59,8 @@ def in_order(graph: Graph) -> list[list[Node]]:
     """With collectives: into runs of plain Python's backward pass that are entered at one node.
 
     A collective begins its run, so it is made in the passes that would make it as written, and
-    after the same hooks. That keeps its place among DDP's buckets.
+    after the same hooks. That keeps its place among DDP's buckets. A run adds only one term to a
+    gradient that an earlier run began, which keeps the order of that sum.
     """
     parents: dict[Node, set[Node]] = {node: set() for node in graph.below}
     for node in graph.below:
@@ -67,10 +68,17 @@ def in_order(graph: Graph) -> list[list[Node]]:
             parents[child].add(node)
     visible = {node for node, _ in graph.outputs}
     runs: list[dict[Node, None]] = []
+    begun: set[Edge] = set()  # by earlier runs
+    added_to: set[Edge] = set()  # by this one
     for node in _running_order(graph):
-        if node in visible or collectives.is_exchange(node) or not parents[node] <= runs[-1].keys():
+        is_inside = node not in visible and parents[node] <= runs[-1].keys()
+        regroups = any(at in begun and at in added_to for at in graph.below[node])
+        if not is_inside or regroups or collectives.is_exchange(node):
             runs.append({})
+            begun |= added_to
+            added_to = set()
         runs[-1][node] = None
+        added_to.update(graph.below[node])
     return [list(run) for run in reversed(runs)]
 
 
