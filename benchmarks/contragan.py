@@ -276,8 +276,9 @@ def spectral_values(model):
 
 def spread(model, options, device):
     if options.ddp and device.type == "cuda":
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        return nn.parallel.DistributedDataParallel(model, [device.index])
+        return nn.parallel.DistributedDataParallel(
+            ranks.with_sync_batch_norm(model), [device.index]
+        )
     if options.ddp:
         return nn.parallel.DistributedDataParallel(model)  # SyncBatchNorm needs a GPU
     if len(options.device_ids) > 1:

@@ -1,4 +1,4 @@
-"""Time resnet1001 under DDP with one NCCL rank, and see in a trace when its buckets start.
+"""Time workloads under DDP with one NCCL rank, and see in a trace when their buckets start.
 
 The exit status is 1 if a run failed or a target was missed.
 """
@@ -15,7 +15,7 @@ from runner.cases import CASES
 from runner.measure import machine, measure
 from runner.targets import Verdict, speed, speed_up
 
-TARGET = 2.3
+TARGETS = {"resnet1001": 2.3, "contragan": 0.97}  # contragan has SyncBatchNorm
 
 
 def bucket_starts(events):
@@ -48,34 +48,38 @@ def overlap(starts, backward_ms):
     return Verdict("buckets start", measured, "all but the last", 0 < early >= len(starts) - 1)
 
 
+def judge(name, options, folder):
+    trace = folder / f"{name}.json"
+    case = replace(CASES[name], arguments=("--ddp",), after=0)
+    traced = replace(case, arguments=("--ddp", "--trace", trace), after=1)
+    records = [measure(case, "plain", options, True), measure(traced, "paceline", options, True)]
+    print(table.measurements(records))
+    if failed := [record for record in records if record["status"] != "ok"]:
+        raise SystemExit(failed[0]["stderr_tail"])
+    plain, paced = records
+    print(f"Replayed {table.replayed(paced['regions'])}", flush=True)
+    yield speed(f"{name} speed-up", speed_up(paced, plain), TARGETS[name])
+    if name == "resnet1001":  # its step has one backward pass
+        yield overlap(*bucket_starts(json.loads(trace.read_text())["traceEvents"]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="keep the trace, for Perfetto")
-    parser.add_argument("--time-limit", type=float, default=180, metavar="S", help="for each run")
-    parser.set_defaults(size="full", device_ids="0", replay="auto", warmup=None, steps=None)
+    add = parser.add_argument
+    add("--case", action="append", choices=TARGETS, help="may be repeated (all)")
+    add("--traces", type=Path, metavar="FOLDER", help="keep them there, for Perfetto")
+    add("--time-limit", type=float, default=180, metavar="S", help="for each run (180)")
+    parser.set_defaults(size="full", device_ids="0", replay="auto")
+    parser.set_defaults(warmup=None, steps=None, after=None)
     options = parser.parse_args()
     process.exit_on_sigterm()
-    host = machine()
+    host, verdicts = machine(), []
     if host["gpu"] is None:
         return "this needs a GPU"
     print(f"Measured on {host['gpu']}, torch {host['torch']}", flush=True)
-
-    case = replace(CASES["resnet1001"], arguments=("--ddp",))
     with tempfile.TemporaryDirectory() as folder:
-        trace = options.trace or Path(folder, "trace.json")
-        traced = replace(case, arguments=("--ddp", "--trace", trace))
-        options.after = 0
-        plain = measure(case, "plain", options, True)
-        options.after = 4
-        paced = measure(traced, "paceline", options, True)
-        print(table.measurements([plain, paced]))
-        print(f"Replayed {table.replayed(paced.get('regions', []))}")
-        if failed := [record for record in (plain, paced) if record["status"] != "ok"]:
-            return failed[0]["stderr_tail"]
-        verdicts = [
-            speed("speed-up", speed_up(paced, plain), TARGET),
-            overlap(*bucket_starts(json.loads(trace.read_text())["traceEvents"])),
-        ]
+        for name in options.case or TARGETS:
+            verdicts += judge(name, options, options.traces or Path(folder))
     print(f"\n{table.verdicts(verdicts)}")
     return int(not all(verdict.met for verdict in verdicts))
 

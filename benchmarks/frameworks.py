@@ -6,11 +6,13 @@ The exit status is 1 if a run failed, a target was missed, weights differ or not
 import argparse
 import json
 import re
+import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.options import positive
 from common.results import differences
 from runner import process, table
 from runner.measure import machine
@@ -52,12 +54,14 @@ def judge(name, options, arguments, folder):
     example, report = CASES[name], folder / "report.json"
     files = [folder / "plain.pt", folder / "paced.pt"]
     launchers = [[], ["-m", "paceline", "run", "--replay", options.replay, "--report", report]]
-    plain_ms, paced_ms = (
+    times = [
         run(example, launcher, arguments + ["--save", file] * options.same, options.time_limit)
+        for _ in range(options.repeats)
         for launcher, file in zip(launchers, files, strict=True)
-    )
+    ]
+    plain_ms, paced_ms = statistics.median(times[::2]), statistics.median(times[1::2])
     regions = json.loads(report.read_text())["regions"]
-    print(f"{name}: {plain_ms:.2f} -> {paced_ms:.2f} ms a step; {table.replayed(regions)}")
+    print(f"{name}: {times[::2]} -> {times[1::2]} ms a step; {table.replayed(regions)}", flush=True)
     replays = sum(region["replayed"] for region in regions if region["name"] == example.model)
     yield Verdict(f"{name} replays", str(replays), "some", replays > 0)
     if options.same:
@@ -73,6 +77,7 @@ def main():
     )
     add = parser.add_argument
     add("--case", action="append", choices=CASES, help="may be repeated (all)")
+    add("--repeats", type=positive, default=1, help="pairs of runs, whose medians count (1)")
     add("--same", action="store_true", help="compare weights, with deterministic kernels")
     add("--replay", choices=("auto", "always"), default="auto", help="Paceline's mode")
     add("--time-limit", type=float, default=180, metavar="S", help="for each run (180)")

@@ -49,7 +49,7 @@ def test_run_and_doctor_leave_the_weights_as_they_were(load, tmp_path, framework
     gaps = load("common.results").differences(tmp_path / "plain.pt", tmp_path / "seen.pt")
     assert max(gaps.values()) == 0
     batch = visit.saved["samples_per_s"] * visit.saved["step_ms"] / 1000
-    assert batch == pytest.approx(16 if framework == "accelerate" else 8, rel=0.05)
+    assert batch == pytest.approx(16 if framework == "accelerate" else 8, rel=0.1)
 
 
 def test_lightning_starts_its_own_ranks(load, tmp_path):

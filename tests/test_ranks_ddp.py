@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline.replay import ledger
 from paceline.replay.backends.runner import Runner
 
 WIDTH = 16
@@ -283,3 +284,34 @@ def order_of_work(device):
 def test_buckets_leave_while_gradients_are_still_to_be_computed(ranks):
     for *_, before_the_last_tape, in_all in ranks.call(order_of_work):
         assert before_the_last_tape >= in_all / 2 > 1
+
+
+class Around(nn.Module):
+    """As Lightning Fabric wraps it."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.module = inner, inner.module
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def inside_a_module(device):
+    deep = Deep()
+    deep.norm = nn.LayerNorm(WIDTH)  # without buffers, most calls make no collective
+    model = Around(wrap(deep, device))
+
+    def loss(model, device):
+        with model.inner.no_sync():
+            for _ in range(3):
+                loss_of(model, device).backward()
+        return loss_of(model, device)
+
+    found = train(model, device, loss=loss)
+    assert not any(each.replayed for each in ledger.entries() if each.name == "Around")
+    return found
+
+
+def test_a_module_around_ddp_leaves_its_bookkeeping_to_it(ranks):
+    ranks.compare(inside_a_module, replayed="Deep")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from replaying import STEPS
+from replaying import STEPS, Net, batch
 from torch import nn
 
 from paceline.replay import ledger
@@ -45,3 +45,18 @@ def test_a_sharded_model_runs_as_written_with_the_reason(ranks, technique):
     ranks.compare(sharded, technique)
     expected = (0, f"is in a job that uses {technique}, which Paceline leaves alone")
     assert ranks.call(reasons) == [[expected] * 2] * 2
+
+
+def piped(device):
+    model, rank, seen = Net().to(device), dist.get_rank(), []
+    for _ in range(STEPS):
+        result = model(batch(device)).detach()
+        (dist.recv if rank else dist.send)(result, 1 - rank)
+        seen.append(result)
+    return seen
+
+
+def test_a_pipeline_runs_as_written_only_where_it_could_hang(ranks):
+    ranks.compare(piped)
+    for ((replayed, reason),) in ranks.call(reasons):
+        assert (replayed == 0, "sends and receives" in str(reason)) == (ranks.device == "cuda",) * 2

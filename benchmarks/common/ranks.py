@@ -6,12 +6,35 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.modules import _functions as functions
 
 
 def add_option(parser):
     parser.add_argument(
         "--ddp", action="store_true", help="a process for each device id, not nn.DataParallel"
     )
+
+
+class LoneSyncBatchNorm(nn.SyncBatchNorm):
+    """PyTorch's makes no collectives on one rank. This one does, so that they can be timed."""
+
+    def forward(self, x):
+        if not self.training:
+            return super().forward(x)
+        self.num_batches_tracked.add_(1)
+        state = (self.weight, self.bias, self.running_mean, self.running_var)
+        return functions.SyncBatchNorm.apply(
+            x, *state, self.eps, self.momentum, dist.group.WORLD, 1
+        )
+
+
+def with_sync_batch_norm(model):
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    for module in model.modules() if dist.get_world_size() == 1 else ():
+        if isinstance(module, nn.SyncBatchNorm):
+            module.__class__ = LoneSyncBatchNorm
+    return model
 
 
 def start(train, parser, options, batch):

@@ -1,4 +1,4 @@
-"""Route `nn.DataParallel` and `torch.nn.parallel` to resident replicas, and prepare for ranks."""
+"""Route `nn.DataParallel` and the functions of `torch.nn.parallel` to resident replicas."""
 
 import functools
 from collections.abc import Callable
@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from paceline import tracebacks
 from paceline.parallel import anywhere, crew, devices, forward, handles
 from paceline.parallel.devices import are_known
-from paceline.parallel.ranks import batch_norm, buckets, buffers, ddp, membership, pulse
+from paceline.parallel.ranks import patch as ranks
 from paceline.replay import compat
 from paceline.replay import patch as replay_patch
-from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
 
@@ -43,28 +41,7 @@ def install(settings: Settings) -> None:
         _wrap(nn.DataParallel, "__call__", _call_as_placed)
         _allow_any_device()
     if settings.mode != "off" and torch.distributed.is_available():
-        _install_for_ranks()
-
-
-def _install_for_ranks() -> None:
-    _wrap(DistributedDataParallel, compat.DDP_RUN_MODULE, ddp.run_module)
-    _wrap(DistributedDataParallel, compat.DDP_COLLECT_BUFFERS, buffers.collect)
-    _wrap(DistributedDataParallel, compat.DDP_BROADCAST, buffers.broadcast)
-    _wrap(compat.reducer_class(), "prepare_for_backward", buckets.prepare)
-    _wrap(compat.reducer_class(), compat.SORT_BUCKETS, buckets.sort)
-    _undo.callback(buffers.forget)
-    _undo.callback(buckets.forget)
-    _wrap(compat.SyncBatchNorm, "apply", batch_norm.apply)
-    membership.listen(_forget_with_group)
-    _undo.callback(membership.forget, _forget_with_group)
-    membership.listen(pulse.follow)
-    _undo.callback(pulse.stop)
-    _undo.callback(membership.forget, pulse.follow)
-
-
-def _forget_with_group(group: Any) -> None:
-    if group is None:
-        ENGINE.forget()  # guards would keep it alive, with its threads and ports
+        ranks.install(_wrap, _undo)
 
 
 def install_for(wrapper: Any) -> None:

@@ -25,12 +25,7 @@ _EARLY = 0.9  # of a backward pass
 class Question:
     """What is not given is taken from `machine`, or else from the machine of the run."""
 
-    gpus: tuple[int, ...] = (
-        1,
-        2,
-        4,
-        8,
-    )  # in each machine if `nodes` is given, and otherwise in all
+    gpus: tuple[int, ...] = (1, 2, 4, 8)  # in each machine if `nodes` is given, or else in all
     nodes: int | None = None
     link: Link | None = None
     network: Link | None = None

@@ -139,6 +139,9 @@ class Engine:
         finally:
             self.quiet = was_quiet
 
+    def has_had_calls(self) -> bool:
+        return bool(self._slots)
+
     def has_just_replayed(self, module: Any) -> bool:
         slot = self._slots.get(id(module))
         return slot is not None and slot.was_replayed and not self.quiet

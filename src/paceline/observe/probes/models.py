@@ -120,9 +120,8 @@ class Models:
             setup.models[name] = seen
         buffers = sum(1 for _ in nn.Module.buffers(module))
         if len(setup.tensor_counts) < 32:
-            setup.tensor_counts |= {seen.tensors, seen.trained_tensors, seen.tensors + buffers} - {
-                0
-            }
+            counts = {seen.tensors, seen.trained_tensors, seen.tensors + buffers}
+            setup.tensor_counts |= counts - {0}
         if (count := sum(weight.numel() for weight in weights)) > setup.parameters:
             setup.parameters, setup.gradient_bytes = count, seen.trained_bytes
         setup.gpus |= {weight.get_device() for weight in weights if weight.is_cuda}

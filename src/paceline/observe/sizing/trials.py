@@ -13,6 +13,7 @@ from paceline.observe import window
 from paceline.observe.sizing.calls import KeptCall, results_in
 from paceline.observe.sizing.quarantine import Refused
 from paceline.observe.sizing.record import Calls, Sizing, Trial
+from paceline.replay.refusal import first_line
 
 _SCALES = (1, 2, 4, 1 / 2, 1 / 4, 8, 1 / 8, 16)  # the most useful first, in case time runs out
 _HOST_SHARE = 0.25  # of its free memory; a host that runs out kills a process, and raises nothing
@@ -90,5 +91,4 @@ def _why(error: BaseException) -> str:
         return (
             f": the model writes a file or reaches outside its process ({error}), which was refused"
         )
-    first_line = str(error).strip().partition("\n")[0]
-    return f" ({type(error).__name__}: {first_line:.120})"
+    return f" ({type(error).__name__}: {first_line(error)})"

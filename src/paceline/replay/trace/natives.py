@@ -174,7 +174,7 @@ _TORCH_FUNCTIONS = {
 _SETTING_PREFIXES = ("get_", "is_", "_get_", "_is_", "_has_", "_are_", "_cuda_get", "_cuda_is")
 
 _RANDOM = "draws random numbers outside torch; use torch.rand"
-_COMMUNICATES = "communicates with other ranks"
+COMMUNICATES = "communicates with other ranks"
 _CLOCK = "reads the clock"
 _PRINTS = "prints or writes to a file"
 _TO_PYTHON = "copies a tensor's contents to Python (.{}())"
@@ -190,8 +190,8 @@ _REASONS = {
     "torch._C.Generator": "seeds or saves a random generator",
     "torch._C._dynamo": "runs code under torch.compile, which Paceline leaves alone",
     "torch._C._CUDAGraph": "uses the script's own CUDA graph, which Paceline leaves alone",
-    "torch._C._distributed": _COMMUNICATES,
-    "torch.distributed": _COMMUNICATES,
+    "torch._C._distributed": COMMUNICATES,
+    "torch.distributed": COMMUNICATES,
     "torch._C._autograd": "uses saved-tensor hooks (activation checkpointing or offloading)",
 }
 # These have the name of an ATen operation, but do something that no tape shows.
