@@ -38,7 +38,9 @@ def fitted(is_manual=False, averages=False, **options):
     def scenario(device):
         model, loader = Learner(), DataLoader(torch.randn(58, 4), 5, shuffle=True)
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-        callbacks = [lightning.pytorch.callbacks.WeightAveraging()] if averages else []
+        callbacks = (
+            [lightning.pytorch.callbacks.WeightAveraging(use_buffers=False)] if averages else []
+        )
         trainer = lightning.Trainer(
             accelerator=device, devices=1, max_epochs=4, callbacks=callbacks, **quiet, **options
         )

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-from kernels import started
 from launching import write
+from notebooks import started
 
 SETUP = """
     import torch
