@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from replaying import compare
 
-from paceline.parallel.ranks import buckets
+from paceline.parallel.ranks import takeover
 
 TIMEOUT = 60
 
@@ -76,7 +76,7 @@ def _serve(rank, count, device, store, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}")
     torch.set_num_threads(1)
     if rank == 0:  # the others keep PyTorch's reducer, as these models are small
-        buckets.FEWEST_TENSORS = 1
+        takeover.FEWEST_TENSORS = 1
     torch.backends.cudnn.deterministic = True
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",

@@ -33,3 +33,20 @@ def test_a_line_that_the_window_missed_is_work_only_if_the_step_has_room(waiting
     findings = diagnose(run_of([make_rank(phases=[phase], gpu=True)])).findings
     saved = {each.id: each.ms_per_step for each in findings}
     assert saved["host-to-device"] == pytest.approx(saved_ms, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("is_timed", "takes", "less"),
+    [(True, "50 ms, about every 5 steps", "steps or less"), (False, "on average", "times less")],
+)
+def test_a_sampled_save_is_not_said_to_come_at_every_step(is_timed, takes, less):
+    phase = make_phase()
+    sampled = "transformers.trainer._save_checkpoint"
+    phase.costs.append(Cost("script", Site(FILE, 49), sampled, 100, 100, 1000.0, 0.0, 0.0))
+    if is_timed:
+        phase.costs.append(
+            Cost("checkpoint", Site(FILE, 49), "torch.save", 20, 20, 100.0, 0.0, 0.0)
+        )
+    (finding,) = diagnose(run_of([make_rank(phases=[phase])])).findings
+    assert takes in finding.evidence
+    assert less in finding.remedy

@@ -61,6 +61,38 @@ def test_pytorchs_reducer_takes_over_when_more_is_asked_of_it(ranks, change):
     ranks.compare(late_change, change, replayed="Deep")
 
 
+def remove_ddps_hooks(model):
+    model._remove_autograd_hooks()
+
+
+def add_hook_past_ddp(model):
+    dist._register_comm_hook(model.reducer, None, default_hooks.fp16_compress_hook)
+
+
+def delete(model):
+    pass
+
+
+def change_before_backward(device, change):
+    model = wrap(Deep(), device)
+    train(model, device)
+    model.zero_grad()
+    inner, loss = model.module, loss_of(model, device)
+    change(model)
+    if change is delete:
+        del model
+        gc.collect()
+    loss.backward()
+    first = [p.grad.clone() for p in inner.parameters()]
+    loss_of(inner if change is delete else model, device).backward()
+    return first, inner
+
+
+@pytest.mark.parametrize("change", [*CHANGES[:3], remove_ddps_hooks, add_hook_past_ddp, delete])
+def test_it_also_takes_over_between_a_forward_pass_and_its_backward_pass(ranks, change):
+    ranks.compare(change_before_backward, change, replayed="Deep")
+
+
 def sent_in_bulk(device, change):
     sent, send = [], buckets._Bucket.send
     with enabled(), pytest.MonkeyPatch.context() as spy:
@@ -173,6 +205,7 @@ def is_freed(device):
     with enabled():
         model = wrap(Deep(), device)
         train(model, device)
+        loss_of(model, device)  # whose backward pass never comes
         alive = [weakref.ref(item) for item in (model, model.reducer, model.module)]
         del model
         gc.collect()

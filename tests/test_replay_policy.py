@@ -375,6 +375,20 @@ def test_the_summary_leaves_pythons_generator_alone(capsys):
     assert random.getstate() == state and "Replayed" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("mode", ["always", "auto"])
+def test_a_module_that_calls_itself_without_the_index_is_replayed_there(clock, mode):
+    class Learner(Net):
+        def forward(self, x, index=None):
+            return super().forward(x) if index is None else self(x) * index
+
+    def scenario(device):
+        model = Learner()
+        return [model(batch(device), index) for index in range(200)]
+
+    compare(scenario, "cpu", mode=mode)
+    assert entry("Learner").replayed > 170
+
+
 @pytest.mark.parametrize("sizes", [1, 3])
 def test_the_children_of_a_module_that_is_given_a_batchs_index_are_replayed(sizes):
     class Outer(nn.Module):

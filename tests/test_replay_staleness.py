@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextvars
+import copy
 import dataclasses
 import enum
 import functools
@@ -37,6 +38,11 @@ class Slotted:
 class Kind(enum.Enum):
     SMALL = 2
     LARGE = 3
+
+
+class Config:
+    def __init__(self):
+        self.table, self.scale = {"scale": 2}, 2
 
 
 class Dynamic:
@@ -200,6 +206,15 @@ GUARDED = {
     "vars": case(space, lambda c: sum(vars(c).values()), set_scale),
     "replaced vars": case(
         Dynamic, lambda c: c.scale, lambda c: setattr(c, "__dict__", {"scale": 3})
+    ),
+    "copied": case(Config, lambda c: copy.copy(c).scale, set_scale),
+    "copied deeply": case(
+        Config, lambda c: copy.deepcopy(c).table["scale"], lambda c: c.table.update(scale=3)
+    ),
+    "copied in a new way": case(
+        Config,
+        lambda c: copy.copy(c).table["scale"],
+        lambda c: setattr(c, "__getstate__", lambda: {"table": {"scale": 3}}),
     ),
     "slot": case(Slotted, lambda c: c.scale, set_scale),
     "__getattr__": case(Dynamic, lambda c: c.scale, lambda c: c.table.update(scale=3)),

@@ -1,6 +1,7 @@
 """Causes that stop the host, or slow all that it does."""
 
 import dataclasses
+import math
 
 from paceline.diagnose.lines import is_saving
 from paceline.diagnose.verdict import Finding
@@ -17,16 +18,22 @@ def checkpoint_io(view: View) -> Finding | None:
     spends = [spend for spend in view.of("checkpoint", "script") if is_saving(spend)]
     if not spends:
         return None
-    worst = spends[0]
-    often = f"about every {1 / worst.frequency:.0f} steps"
-    often = "every step" if worst.frequency > 0.7 else often
-    rarely = max(1, round(total(spends) / (0.01 * view.step_ms) / worst.frequency))
+    worst, excess = spends[0], total(spends) / (0.01 * view.step_ms)
+    # A sampled line has the frequency of the gap that it lies in, which may be every step.
+    timed = next((spend for spend in spends if spend.activity == "checkpoint"), None)
+    if timed is None and worst.frequency > 0.7:
+        takes, less = f"{ms(worst.ms)} a step on average", f"{math.ceil(excess)} times less often"
+    else:
+        frequency = (timed or worst).frequency
+        often = "every step" if frequency > 0.7 else f"about every {1 / frequency:.0f} steps"
+        takes = f"{ms(worst.ms / frequency)}, {often}"
+        less = f"every {max(1, round(excess / frequency)):,} steps or less often"
     return Finding(
         "checkpoint-io",
         "saving checkpoints",
         view.saving(spends),
-        f"`{worst.detail}` takes {ms(worst.ms / worst.frequency)}, {often}.",
-        f"Save every {rarely:,} steps or less often, which would cost 1%; or save to a local disk, "
+        f"`{worst.detail}` takes {takes}.",
+        f"Save {less}, which would cost 1%; or save to a local disk, "
         "or with `torch.distributed.checkpoint.async_save`.",
     ).at(costliest(spends))
 

@@ -80,8 +80,8 @@ def worker_restart(view: View) -> Finding | None:
     when, remedy = (
         "an epoch",
         (
-            f"Set `persistent_workers=True`{_maker(loader)}, and make that loader only once. Its "
-            "workers will then miss later changes to the dataset object."
+            f"Set {_settings(loader, 'persistent_workers=True')}, and make that loader only once. "
+            "Its workers will then miss later changes to the dataset object."
         ),
     )
     if starts * (view.phase.steps_per_epoch or 0) > 2:
@@ -216,8 +216,8 @@ def _costly_handover(loader: Loader, spends: list[Spend], saved: float) -> Findi
         f"The loop waits {ms(total(spends))} a step for batches, but making one takes only "
         f"{ms(_batch_ms(loader))}{_reader(loader)}. That leaves the sampler, and passing the batch "
         "between processes.",
-        f"Try `num_workers=0`{_maker(loader)}. If the wait stays, make the sampler cheaper. To "
-        "keep the workers, collate each batch into a few large tensors.",
+        f"Try {_settings(loader, 'num_workers=0')}. If the wait stays, make the sampler cheaper. "
+        "To keep the workers, collate each batch into a few large tensors.",
     ).at(costliest(spends))
 
 
@@ -268,8 +268,16 @@ def _workers(view: View, loader: Loader, count: int) -> str:
     if loader.by_keras:  # with one worker, a PyDataset runs in the training thread
         return f"`workers={max(2, count)}, use_multiprocessing=True` in a `keras.utils.PyDataset`"
     is_short = view.step_ms * _epoch_steps(view, loader) < _SHORT_EPOCH_MS
-    stay = ", persistent_workers=True" * (is_short and loader.epochs > 1 and not loader.persistent)
-    return f"`num_workers={count}{stay}`{_maker(loader)} (it is {loader.workers} now)"
+    stays = is_short and loader.epochs > 1 and not loader.persistent
+    settings = [f"num_workers={count}", *["persistent_workers=True"] * stays]
+    return f"{_settings(loader, *settings)} (it is {loader.workers} now)"
+
+
+def _settings(loader: Loader, *settings: str) -> str:
+    """As the script would write them, and where."""
+    if loader.by_trainer:
+        return f"`{', '.join(f'dataloader_{each}' for each in settings)}` in `TrainingArguments`"
+    return f"`{', '.join(settings)}`{_maker(loader)}"
 
 
 def _reader(loader: Loader) -> str:

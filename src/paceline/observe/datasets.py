@@ -50,6 +50,12 @@ def reader(dataset: Any) -> Site | None:
     return None
 
 
+def collator(loader: Any) -> Site | None:
+    """The Transformers Trainer wraps the script's."""
+    wrapped = getattr(loader.collate_fn, "__dict__", {}).get("data_collator")
+    return definition(loader.collate_fn) or definition(wrapped)
+
+
 def definition(function: Any) -> Site | None:
     """Of a function, a partial one or a callable object, if it is the script's own."""
     if isinstance(function, functools.partial):

@@ -181,6 +181,7 @@ class Loader:
     persistent: bool = False
     pinned: bool = False
     by_keras: bool = False  # so its settings are not the script's to change
+    by_trainer: bool = False  # of Transformers, which takes them under other names
     trains: bool = False
     epochs: int = 0
     size: int | None = None  # samples in the dataset

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType
 
 from paceline import tracebacks
@@ -65,6 +66,11 @@ def of(frame: FrameType | None) -> Where | None:
 
 def here() -> Where | None:
     return of(users_frame(sys._getframe(1)))
+
+
+def is_within(module: str) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return any(frame.f_globals.get("__name__") == module for frame in frames)
 
 
 def path() -> tuple[Where, ...]:

@@ -361,7 +361,9 @@ def failure(where: str) -> Callable[[], Any]:
 SyncBatchNorm: Any = _module_functions.SyncBatchNorm
 DDP_COLLECT_BUFFERS = "_assign_modules_buffers"
 DDP_RUN_MODULE = "_run_ddp_forward"
-SORT_BUCKETS = "_rebuild_buckets"
+REDUCER_CHECKS = ("_rebuild_buckets", "_check_reducer_finalized")
+_REDUCER_ROUTINE = """prepare_for_forward prepare_for_backward get_backward_stats set_logger
+    _get_zeros_like_grad_buckets _autograd_hook _set_ddp_runtime_logging_sample_rate"""
 SET_DEFAULT_GROUP = "_update_default_pg"  # in `distributed_c10d`; it gets None at the end
 has_rebuilt_buckets: Callable[[Any], bool] = attrgetter("_has_rebuilt_buckets")
 ddp_parameters: Callable[[Any], list[Tensor]] = attrgetter("_module_parameters")
@@ -373,6 +375,14 @@ def is_distributed() -> bool:
 
 def reducer_class() -> Any:
     return _C._distributed_c10d.Reducer
+
+
+def reducer_changes() -> list[tuple[Any, str]]:
+    """The owner and name of each function that may change what a reducer does."""
+    routine, cls = (*_REDUCER_ROUTINE.split(), *REDUCER_CHECKS), reducer_class()
+    methods = [n for n in vars(cls) if n not in routine and not n.startswith(("__", "_pybind"))]
+    hooks = [(dist, "_register_comm_hook"), (dist, "_register_builtin_comm_hook")]
+    return [*hooks, *((cls, name) for name in methods)]
 
 
 def only_averages(ddp: Any) -> bool:

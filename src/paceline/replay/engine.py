@@ -36,6 +36,7 @@ class _Slot:
     fault: Refusal | None = None  # of Paceline's own
     last_call: int = 0
     was_replayed: bool = False  # at that call
+    is_running: bool = False
     fruitless: int = 0
     children_gain: bool = False
     asleep: int = 0
@@ -69,7 +70,9 @@ class Engine:
         """Run `function(*args, **kwargs)`. Unless it is a function, `root` is `args[0]`."""
         if kind == "optimizer" and compat.autocast_is_caching():
             casts.note_step()
-        slot = self._slots.get(id(root))
+        slot = self._slots.get(identity := id(root))
+        if slot and slot.is_running:  # a call within its own, as Lightning makes beneath DDP
+            slot = self._slots.get(identity := ~identity)
         if slot and slot.asleep and self.nested and threading.get_ident() == self.thread:
             return self._pass_through(slot, function, args, kwargs)
         if self.mode == "off" or not self._is_region(kind, root):
@@ -81,12 +84,19 @@ class Engine:
                 entry.calls += 1
                 entry.reason = OTHER_THREAD.reason
             return function(*args, **kwargs)
-        slot = slot or self._open(kind, root)
+        slot = slot or self._open(kind, root, identity)
         if slot is None:
             return function(*args, **kwargs)
         if not self.nested:
             self._calls += 1
             pools.count_call()
+        was_running, slot.is_running = slot.is_running, True
+        try:
+            return self._take(slot, caller)
+        finally:
+            slot.is_running = was_running
+
+    def _take(self, slot: _Slot, caller: "_Caller") -> Any:
         region = slot.region
         region.entry.calls += 1
         slot.last_call, slot.was_replayed = self._calls, False
@@ -109,10 +119,11 @@ class Engine:
         slot.last_call = self._calls
         slot.region.entry.calls += 1
         self.quiet = not slot.children_gain
+        was_running, slot.is_running = slot.is_running, True
         try:
             return function(*args, **kwargs)
         finally:
-            self.quiet = False
+            self.quiet, slot.is_running = False, was_running
 
     def _offer(self, slot: _Slot, caller: "_Caller") -> Any:
         region, kind = slot.region, caller.kind
@@ -167,11 +178,11 @@ class Engine:
             return not _only_wraps(root) or skipping.names_object(root)
         return kind == "function" or id(root) in self.marked or id(type(root)) in self.marked
 
-    def _open(self, kind: str, root: Any) -> _Slot | None:
-        for identity, old in list(self._slots.items()) if not self.nested else ():
+    def _open(self, kind: str, root: Any, identity: int) -> _Slot | None:
+        slots = self._slots
+        for other, old in list(slots.items()) if not self.nested else ():
             if self._calls - old.last_call > _IDLE_CALLS:
-                del self._slots[identity]
-        identity, slots = id(root), self._slots
+                del slots[other]
         try:
             alive = weakref.ref(root, functools.partial(self.close, identity))
         except TypeError:

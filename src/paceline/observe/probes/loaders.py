@@ -33,6 +33,7 @@ class _Known:
     """Of one DataLoader."""
 
     made_at: Where | None = None
+    by_trainer: bool = False
     order: Hashable = None  # how its last epoch began, if a DistributedSampler shuffled it
     trained: bool = False  # in that epoch
 
@@ -67,7 +68,7 @@ class Loaders(Probes):
 
     def _new(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if isinstance(args[0], Hashable):
-            self._known[args[0]] = _Known(sites.here())
+            self._known[args[0]] = _Known(sites.here(), sites.is_within("transformers.trainer"))
 
     def _draw(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         return self._drawn.append if self.may_enter(("input", "restart")) else None
@@ -110,7 +111,8 @@ class Loaders(Probes):
                 if self.observer.setup.world() > 1:
                     record.identity = datasets.identity(dataset)
         record.made_at = sites.site(known.made_at)
-        record.collates_at = datasets.definition(loader.collate_fn)
+        record.by_trainer = known.by_trainer
+        record.collates_at = datasets.collator(loader)
         record.workers, record.pinned = loader.num_workers, bool(loader.pin_memory)
         record.persistent = bool(loader.persistent_workers)
         record.by_keras = datasets.is_from_keras(dataset)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from paceline.parallel.ranks import buckets
+from paceline.parallel.ranks import takeover
 from paceline.replay import compat, reducer
 from paceline.replay.engine import ENGINE
 
@@ -19,7 +19,7 @@ def run_module(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         reducer.current = outer
     if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-        buckets.offer(ddp, ENGINE.has_just_replayed(ddp.module))
+        takeover.offer(ddp, ENGINE.has_just_replayed(ddp.module))
     return result
 
 

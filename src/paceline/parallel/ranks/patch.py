@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.parallel.ranks import batch_norm, buckets, buffers, ddp, membership, pulse
+from paceline.parallel.ranks import batch_norm, buffers, ddp, membership, pulse, takeover
 from paceline.replay import compat, recording, sharding
 from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
@@ -22,15 +22,17 @@ def install(wrap: Callable[[Any, str, StandIn], None], undo: Patches) -> None:
     wrap(DistributedDataParallel, compat.DDP_COLLECT_BUFFERS, buffers.collect)
     wrap(DistributedDataParallel, compat.DDP_BROADCAST, buffers.broadcast)
     wrap(compat.SyncBatchNorm, "apply", batch_norm.apply)
+    reducer = compat.reducer_class()
     natives: list[tuple[Any, str, StandIn]] = [
-        (compat.reducer_class(), "prepare_for_backward", buckets.prepare),
-        (compat.reducer_class(), compat.SORT_BUCKETS, buckets.sort),
+        (reducer, "prepare_for_backward", takeover.prepare),
+        *((reducer, name, takeover.check) for name in compat.REDUCER_CHECKS),
+        *((*place, takeover.step_aside) for place in compat.reducer_changes()),
         (dist.ProcessGroup, "send", _message),
         (dist.ProcessGroup, "recv", _message),
     ]
     for owner, name, stand_in in natives:
         wrap(owner, name, functools.partial(_never_recorded, stand_in))
-    for clear in (buffers.forget, buckets.forget, pulse.stop):
+    for clear in (buffers.forget, takeover.forget, pulse.stop):
         undo.callback(clear)
     for listener in (_forget_with_group, pulse.follow):
         membership.listen(listener)

@@ -39,6 +39,7 @@ _CALL_BACK = frozenset(
     """map filter _functools.reduce itertools.accumulate itertools.groupby
     collections.defaultdict""".split()
 )
+_REDUCERS = ("__reduce__", "__getnewargs_ex__", "__getnewargs__", "__getstate__")
 _FIELD_WITH_PATH = re.compile(r"\{[^}:]*[.\[]")
 
 
@@ -212,6 +213,19 @@ def _callable(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     at.state.lookup(at.state.class_of(args[0]), "__call__")
 
 
+def _reduce(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    """How `copy` takes an object apart. Any of these methods that is Python is traced."""
+    state, obj = at.state, args[0]
+    cls = state.class_of(obj)
+    for name in _REDUCERS:
+        state.lookup(cls, name)
+        at.get_attribute(obj, name)
+    if kinds.native_base(cls) is not object or state.lookup(cls, "__slots__") is not MISSING:
+        raise Refusal(f"copies a {cls.__name__}, which is not a plain object")
+    if state.is_external(obj):
+        state.contents(state.dict_of(obj))
+
+
 def _initialise(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
     if at.state.is_writable(args[0]):
         raise Refusal(f"initialises a {type(args[0]).__name__} that outlives it")
@@ -321,6 +335,7 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
         _subclass: (issubclass,),
         _callable: (callable,),
         _initialise: (types.SimpleNamespace.__init__,),
+        _reduce: (object.__reduce_ex__,),
         _len: (len,),
         _vars: (vars,),
         _globals: (builtins.globals,),
