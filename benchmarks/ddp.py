@@ -51,7 +51,8 @@ def overlap(starts, backward_ms):
 def judge(name, options, folder):
     trace = folder / f"{name}.json"
     case = replace(CASES[name], arguments=("--ddp",), after=0)
-    traced = replace(case, arguments=("--ddp", "--trace", trace), after=1)
+    # The step after the window is an epoch's short last one, which runs as written.
+    traced = replace(case, arguments=("--ddp", "--trace", trace), after=4)
     records = [measure(case, "plain", options, True), measure(traced, "paceline", options, True)]
     print(table.measurements(records))
     if failed := [record for record in records if record["status"] != "ok"]:

@@ -33,6 +33,7 @@ BERT = "BertForSequenceClassification"
 CASES = {
     "lightning": Example("with_lightning.py", "ResNet18", 1.5),
     "transformers": Example("with_transformers.py", BERT, 1.5),
+    "transformers-bf16": Example("with_transformers.py", BERT, 1.5, ("--precision", "bf16")),
     "transformers-varying": Example("with_transformers.py", BERT, 0.97, ("--lengths", "varying")),
     "accelerate": Example("with_accelerate.py", "VisionTransformer", 0.97),
     "keras": Example("with_keras.py", "Functional", 0.97),

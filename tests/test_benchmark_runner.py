@@ -48,7 +48,7 @@ def run(*arguments):
 
 def test_clock_waits_for_the_gpu_only_at_the_ends_of_the_window(bench, monkeypatch):
     options = SimpleNamespace(
-        warmup=2, steps=3, after=2, epoch_steps=6, device_ids=[0], timing=None
+        warmup=2, steps=3, after=2, epoch_steps=6, device_ids=[0], timing=None, trace=None
     )
     clock = bench.clock.Clock(options, torch.device("cuda"))
     waits = []

@@ -91,6 +91,7 @@ def test_torchrun_stops_every_rank_at_the_same_step(tmp_path):
     assert [sum(rank["phases"][0][part] for part in parts) for rank in visit.ranks] == [18, 18]
 
 
+@pytest.mark.alone  # which steps count as warm-up depends on their times
 def test_steps_ends_the_script_as_an_exit_would(tmp_path):
     ending = """
     import atexit

@@ -85,6 +85,17 @@ def test_ever_changing_shapes_keep_the_cache_bounded(mode, most):
     assert "shapes" in entry("Net").reason
 
 
+@pytest.mark.parametrize(("debt", "recorded"), [(1e6, 1), (-1e6, 3)])
+def test_lesser_shapes_among_many_wait_until_replay_has_paid(clock, debt, recorded):
+    sizes = [size for rare in range(10, 130, 2) for size in (2, 2, 2, 3, 4, rare, rare + 1)]
+    with enabled("auto"), torch.no_grad():
+        model = Net()
+        for size in [*range(200, 210), *sizes]:
+            model(batch("cpu", size))
+            ENGINE._slots[id(model)].region._tracks.debt = debt
+        assert len(variants(model)) == recorded
+
+
 def test_state_that_keeps_changing_stops_being_recorded(clock, monkeypatch):
     monkeypatch.setattr(tracks, "_SPARE_TIME", 0)
     with enabled("auto"):

@@ -19,6 +19,7 @@ _MOST_UNUSED = 3  # of those, that no call has matched
 _IDLE_CALLS = 256  # after which a variant makes way for the next recording
 _RECENT_CALLS, _FEW_SIGNATURES = 64, 8
 _OFTEN, _OFTEN_IN_ALL = 6, 16  # calls, among the recent ones and ever
+_LEADING_SHARE = 1 / 6  # of all calls; among many signatures, a lesser one has to be earned
 _FREE_RECORDINGS = 6  # of one signature; later ones have to be earned
 _SPARE_TIME = 0.01  # the share of a run that recordings may cost beyond what replay has saved
 _LONGEST_WAIT = 1 << 16
@@ -149,6 +150,8 @@ class Tracks:
             spare = _SPARE_TIME * (time.perf_counter() - self._started)
             if track.recordings >= _FREE_RECORDINGS and self.debt > spare:
                 return (miss and miss.other) or _RESTLESS
+            if many and track.calls < _LEADING_SHARE * self.calls and self.debt > spare:
+                return _RARE  # one of many takes long to pay, so the others must have paid first
         # What has been idle this long may be all that keeps an old layer or model alive.
         for other in self._tracks.values():
             other.variants = [v for v in other.variants if self.calls - v.last_used < _IDLE_CALLS]
