@@ -33,6 +33,11 @@ def is_exchange(node: compat.Node) -> bool:
     return isinstance(node, compat.PythonNode) and issubclass(compat.function_of(node), Exchange)
 
 
+def is_foreign(node: compat.Node) -> bool:
+    """Whether its backward pass is Python that no template can stand for."""
+    return isinstance(node, compat.PythonNode) and not is_exchange(node)
+
+
 def number_of(group: Any) -> int:
     """What stands for a process group among an operation's arguments."""
     number = next((number for number, known in _groups.items() if known is group), None)

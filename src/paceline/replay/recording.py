@@ -224,7 +224,7 @@ def _gradients(
     def position_of(edge: compat.Edge) -> int | None:
         if edge in outside:
             return outside[edge]
-        if isinstance(edge[0], compat.PythonNode) and not collectives.is_exchange(edge[0]):
+        if collectives.is_foreign(edge[0]):
             name = type(edge[0]).__name__.removesuffix("Backward")
             reason = f"uses the custom autograd function {name}, whose backward is Python"
             raise Refusal(reason, tracer.custom_function)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.autograd import graph
+from paceline.replay.autograd.schedule import has_hooks
 
 # PyTorch's own words begin these, since scripts and people search for them.
 _UNFINISHED = (
@@ -125,14 +126,13 @@ class Bulk:
     def _is_plain_mean(self) -> bool:
         """Asked as the pass begins, since the script may change anything until then."""
         ddp = self._ddp()
-        # Such a hook could edit a gradient between its arrival and the filling of its bucket.
-        hooks = (compat.TENSOR_HOOKS, compat.ACCUMULATION_HOOKS)
         return (
             ddp is not None
             and not torch.is_grad_enabled()  # or the copies would become part of the graph
             and ddp.process_group is self._group()
             and compat.only_averages(ddp)
-            and not any(getattr(p, name) for name in hooks for p in self._parameters)
+            # A hook could edit a gradient between its arrival and the filling of its bucket.
+            and not has_hooks(self._parameters)
         )
 
     @torch.no_grad()

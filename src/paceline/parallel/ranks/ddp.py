@@ -1,4 +1,4 @@
-"""DDP stays PyTorch's. Replay learns of its buckets, and DDP of whether its model was replayed."""
+"""Around DDP's call of its model: tell replay of the buckets, and `takeover` of the replay."""
 
 from typing import Any
 

@@ -4,7 +4,6 @@ A rank that waits in one calls the roll. Every stalled rank answers with where i
 the callers names those that are missing.
 """
 
-import gc
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from types import FrameType
 
 from paceline.parallel.ranks.board import Board, Counters
 from paceline.replay import refusal
+from paceline.replay.garbage import no_collection
 
 # Shares of the timeout. Listening starts early, so that a rank that came late is not called absent.
 LISTEN, CALL, WARN = 0.125, 0.5, 0.75
@@ -107,10 +107,5 @@ def _is_being_debugged() -> bool:
 
 def _main_frame() -> FrameType | None:
     # Before Python 3.12 a collection can start inside `_current_frames`, and deadlock.
-    collects = gc.isenabled()
-    gc.disable()
-    try:
+    with no_collection():
         return sys._current_frames().get(threading.main_thread().ident or 0)
-    finally:
-        if collects:
-            gc.enable()

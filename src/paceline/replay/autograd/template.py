@@ -138,7 +138,7 @@ class Template:
         self.distinct = frozenset(edge for p in distinct if (edge := leaves[p]) is not None)
         self.packs = frozenset(edge for p in packs if (edge := leaves[p]) is not None)
         below = {node: graph.successors(node) for node in graph.nodes(self.outputs, self.leaves)}
-        if any(map(_is_foreign, below)):
+        if any(map(collectives.is_foreign, below)):
             raise RuntimeError("a higher-order gradient leaves the replayed region")
         self.communicates = any(map(collectives.is_exchange, below))
         whole = cuts.Graph(below, self.outputs, self.leaves, self.packs)
@@ -157,10 +157,6 @@ class Template:
             return cuts.by_paths(whole, self.distinct)
         returned = {at for at, index in self.outputs.items() if index < buckets.returned}
         return cuts.for_buckets(whole, self.distinct, returned, buckets.nbytes)
-
-
-def _is_foreign(node: Node) -> bool:
-    return isinstance(node, compat.PythonNode) and not collectives.is_exchange(node)
 
 
 def _connect(template: Template, below: dict[Node, list[Edge]], owner: dict[Node, Segment]) -> None:
@@ -187,5 +183,5 @@ def _connect(template: Template, below: dict[Node, list[Edge]], owner: dict[Node
         others = set(range(len(edges))).difference(segment.individual)
         segment.parameters = sorted(others, key=first_used.__getitem__)
         for node, number in edges:
-            if not _is_foreign(node):
+            if not collectives.is_foreign(node):
                 segment.below.setdefault(node, set()).add(number)
