@@ -26,7 +26,7 @@ _TESTS = frozenset(
 
 
 class Lookahead:
-    def __init__(self, tape: Tape, expectations: list[Expectation]) -> None:
+    def __init__(self, tape: Tape, expectations: list[Expectation], arguments: int) -> None:
         self.expectations = expectations
         self._slice = sliced(tape, [expectation.slot for expectation in expectations])
         self.ops = self._slice.ops
@@ -37,7 +37,9 @@ class Lookahead:
             raise Refusal(ops.READS_VALUE, expectations[0].where)
         inputs = [tape.values[slot] for slot in self._slice.inputs]
         self.reads_tensors = any(inputs)
-        self._remembers = not written and not any(v and _is_large(v) for v in inputs)
+        # An argument is new at each call, so comparing it with the last would only add a wait.
+        is_state = all(position >= arguments for position in self._positions)
+        self._remembers = is_state and not written and not any(v and _is_large(v) for v in inputs)
         self._passed: tuple[list[Any], list[Tensor]] | None = None
 
     def failure(self, inputs: Sequence[Any]) -> Expectation | None:
@@ -84,7 +86,7 @@ def plan(tape: Tape, recorder: Recorder, arguments: int, stored: list[int]) -> l
     groups = [
         [e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)
     ]
-    return [Lookahead(tape, group) for group in groups if group]
+    return [Lookahead(tape, group, arguments) for group in groups if group]
 
 
 def _data_reads(tape: Tape, arguments: int) -> dict[int, int]:
