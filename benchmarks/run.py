@@ -1,7 +1,8 @@
 """Measure the workloads side by side: speed, extra start-up and peak reserved GPU memory.
 
-Each measurement is a process of its own. The exit status is 1 if a plain or Paceline run failed
-or a target was missed.
+Each measurement is a process of its own. The column `tune` is `paceline run --tune` with empty
+caches, and `tuned` is the same again with what that left in them. The exit status is 1 if a plain
+or Paceline run failed or a target was missed.
 """
 
 import argparse
@@ -11,12 +12,12 @@ from concurrent.futures import as_completed
 from dataclasses import asdict
 from pathlib import Path
 
-from runner import process, table
+from runner import process, table, tuning
 from runner.cases import CASES, WARMUP
-from runner.measure import LONG, PEERS, SINGLE, machine, measure
+from runner.measure import LONG, PEERS, SINGLE, TUNE, TUNED, machine, submit
 from runner.targets import SHARED_CARD, judge, judge_replicas
 
-COLUMNS = ("plain", "paceline", SINGLE, *PEERS)
+COLUMNS = ("plain", "paceline", TUNE, TUNED, SINGLE, *PEERS)
 
 
 def parse():
@@ -27,7 +28,9 @@ def parse():
     add("--long", action="store_true", help="also run Paceline ten times as long, for its memory")
     add("--jobs", type=int, default=1, help="runs at once; above 1, only memory is judged")
     add("--json", type=Path, metavar="FILE", help="rewritten after every measurement")
-    add("--time-limit", type=float, default=180, metavar="S", help="for each run (180)")
+    add("--time-limit", type=float, default=180, metavar="S", help="a run, tuning aside (180)")
+    add("--tune-budget", type=float, metavar="S", help="passed to Paceline with --tune")
+    add("--caches", type=Path, metavar="FOLDER", help="keep what tuning leaves in this new folder")
     add("--replay", choices=("auto", "always", "off"), default="auto", help="Paceline's mode")
     add("--size", choices=("full", "tiny"), default="full")
     add("--device-ids", default="0", help="GPUs to use, such as 0,1 or 0,0,0,0")
@@ -47,6 +50,10 @@ def parse():
             parser.error(f"--{name} must be at least {least}")
     if options.long and "paceline" not in columns:
         parser.error("--long needs the paceline column to compare with")
+    if TUNED in columns and TUNE not in columns:
+        parser.error("the tuned column needs the tune column to fill its caches")
+    if options.caches and options.caches.exists():
+        parser.error(f"{options.caches} exists, and a first tuning needs empty caches")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"no folder {options.json.parent} to write {options.json.name} in")
     options.columns = [name for name in COLUMNS if name in columns] + [LONG] * options.long
@@ -71,10 +78,12 @@ def main():
     print(f"Measured on {host['gpu'] or 'the CPU'}, torch {host['torch']}", flush=True)
 
     wanted = [(case, variant) for case in options.cases for variant in options.columns]
-    settings = {name: value for name, value in vars(options).items() if name != "json"}
+    settings = {k: v for k, v in vars(options).items() if k not in ("json", "caches")}
     records, verdicts = [], []
-    with process.pool(options.jobs) as pool:
-        runs = [pool.submit(measure, CASES[c], variant, options, has_gpu) for c, variant in wanted]
+    with tuning.folder(options.caches) as caches, process.pool(options.jobs) as pool:
+        runs = []
+        for case in (CASES[name] for name in options.cases):
+            runs += submit(pool, case, options, has_gpu, tuning.environment(caches, case))
         for run in as_completed(runs):
             print(table.one_line(run.result()), file=sys.stderr, flush=True)
             records.append(run.result())

@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ SIX = ("resnet1001", "condensenet-val", "darts", "contragan", "progan", "faceswa
 def bench(monkeypatch):
     """The runner's modules, by their last names."""
     monkeypatch.syspath_prepend(BENCHMARKS)
-    names = ("cases", "measure", "process", "sameness", "table", "targets")
+    names = ("cases", "measure", "process", "sameness", "table", "targets", "tuning")
     paths = [*(f"runner.{name}" for name in names), "common.clock", "common.results"]
     return SimpleNamespace(**{p.split(".")[1]: importlib.import_module(p) for p in paths})
 
@@ -133,15 +134,15 @@ def test_start_up_leaves_out_each_variants_own_steady_steps(bench):
     ("figures", "missed"),
     [
         ({}, set()),
-        ({"ms": 51}, {"darts speed-up"}),
+        ({"ms": 21}, {"darts speed-up"}),
         ({"before_s": 41}, {"darts extra start-up"}),
-        ({"gib": 14.1}, {"darts peak memory"}),
-        ({"gib": 13}, {"darts peak memory, long run"}),
+        ({"gib": 16.1}, {"darts peak memory"}),
+        ({"gib": 15}, {"darts memory growth, long run"}),
     ],
 )
 def test_each_target_can_be_missed(bench, figures, missed):
-    paceline = record("darts", "paceline", **{"ms": 50, "before_s": 40, "gib": 14} | figures)
-    records = [record("darts", "plain"), paceline, record("darts", "paceline-long", gib=14)]
+    paceline = record("darts", "paceline", **{"ms": 20, "before_s": 40, "gib": 16} | figures)
+    records = [record("darts", "plain"), paceline, record("darts", "paceline-long", gib=16)]
     assert {subject for subject, ok in met(bench, records).items() if not ok} == missed
 
 
@@ -154,10 +155,75 @@ def test_the_geometric_mean_needs_all_six_and_ignores_controls(bench):
     records = [record("resnet50", "plain"), record("resnet50", "paceline", ms=1000)]
     for case in SIX:
         assert "geometric mean speed-up" not in met(bench, records)
-        records += [record(case, "plain"), record(case, "paceline", ms=49)]
+        records += [record(case, "plain"), record(case, "paceline", ms=35)]
     verdicts = bench.targets.judge(records, timed=True)
     last_line = bench.table.verdicts(verdicts).splitlines()[-1]
-    assert " ".join(last_line.split()) == "met geometric mean speed-up 2.041x at least 2x"
+    assert " ".join(last_line.split()) == "met geometric mean speed-up 2.857x at least 2.8x"
+
+
+@pytest.mark.parametrize(
+    ("variant", "figures", "missed"),
+    [
+        ("tune", {"ms": 90}, set()),
+        ("tuned", {"ms": 23}, {"speed-up with --tune"}),
+        ("tune", {"before_s": 191}, {"extra start-up, tune"}),
+        ("tuned", {"before_s": 41}, {"extra start-up, tuned"}),
+        ("tune", {"gib": 16.1}, {"peak memory, tune"}),
+        ("tuned", {"gib": 16.1}, {"peak memory, tuned"}),
+        ("graphs", {"ms": 21}, {"with --tune over graphs"}),
+        ("compile", {"ms": 21}, {"with --tune over compile"}),
+    ],
+)
+def test_each_target_for_tuning_can_be_missed(bench, variant, figures, missed):
+    columns = {
+        "plain": {},
+        "tune": {"ms": 22, "before_s": 190, "gib": 16},
+        "tuned": {"ms": 22, "before_s": 40, "gib": 16},
+        "graphs": {"ms": 30},
+        "compile": {"ms": 40},
+    }
+    columns[variant] |= figures
+    verdicts = met(bench, [record("resnet1001", name, **each) for name, each in columns.items()])
+    assert {s.removeprefix("resnet1001 ") for s, ok in verdicts.items() if not ok} == missed
+
+
+def test_a_first_tuning_is_judged_for_speed_if_there_is_no_cached_start(bench):
+    times = {"plain": 100, "tune": 28}
+    records = [record(case, variant, ms) for case in SIX for variant, ms in times.items()]
+    records.append({"case": "darts", "variant": "compile", "status": "timed out"})
+    verdicts = met(bench, records)
+    assert verdicts["geometric mean speed-up with --tune"]
+    assert [s for s, ok in verdicts.items() if not ok] == ["resnet1001 speed-up with --tune"]
+    assert not any("compile" in subject for subject in verdicts)
+
+
+@pytest.mark.parametrize("status", ["ok", "failed"])
+def test_a_cached_start_follows_its_first_tuning(bench, monkeypatch, tmp_path, status):
+    seen = []
+
+    def execute(command, time_limit, environment):
+        choices = Path(environment["PACELINE_CACHE"])
+        seen.append((command[1:], time_limit, environment, choices.exists()))
+        subprocess.run([sys.executable, "-c", ""], check=True)  # lets another thread overtake
+        choices.mkdir(parents=True, exist_ok=True)
+        command[-1].write_text("{}")
+        return bench.process.Outcome(status, None, 0.0, "")
+
+    monkeypatch.setattr(bench.process, "execute", execute)
+    options = SimpleNamespace(warmup=None, steps=None, after=None, size="tiny", device_ids="0")
+    vars(options).update(columns=["tune", "tuned"], replay="auto", time_limit=50, tune_budget=90)
+    case = bench.cases.CASES["darts"]
+    caches = bench.tuning.environment(tmp_path, case)
+    with bench.process.pool(2) as pool:
+        runs = bench.measure.submit(pool, case, options, False, caches)
+    assert runs[1].result()["status"] == ("ok" if status == "ok" else "not run")
+    assert set(caches) == {"PACELINE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}
+    expected = [(230, caches, False), (50, caches, True)]
+    assert [call[1:] for call in seen] == expected[: 2 if status == "ok" else 1]
+    for command, *_ in seen:
+        before_script = command[: command.index(BENCHMARKS / "darts.py")]
+        assert before_script[:3] == ["-m", "paceline", "run"]
+        assert before_script[-3:] == ["--tune", "--tune-budget", "90"]
 
 
 def test_a_tiny_run_prints_and_saves_every_column(tmp_path):
@@ -180,6 +246,8 @@ def test_a_tiny_run_prints_and_saves_every_column(tmp_path):
         (["--columns", "eager"], "no column named 'eager'"),
         (["--jobs", "0"], "--jobs must be at least 1"),
         (["--long", "--columns", "plain"], "--long needs the paceline column"),
+        (["--columns", "plain,tuned"], "the tuned column needs the tune column"),
+        (["--caches", "."], "a first tuning needs empty caches"),
     ],
 )
 def test_a_bad_option_is_named(arguments, message):

@@ -7,12 +7,13 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from runner import process
+from runner import process, tuning
 from runner.cases import WARMUP
 
 PEERS = ("graphs", "compile")
 LONG = "paceline-long"
 LONG_FACTOR = 10
+TUNE, TUNED = "tune", "tuned"  # with empty caches, and again with what that run left in them
 SINGLE = "single"  # plain Python on the first device alone
 _SLOW_SHARE = 3  # nn.DataParallel takes seconds a step, and builds nothing that lasts
 
@@ -62,7 +63,33 @@ def why_not_applicable(case, variant, options, has_gpu):
     return None
 
 
-def measure(case, variant, options, has_gpu):
+def time_limit(variant, options):
+    if variant == TUNE:
+        return options.time_limit + tuning.allowance_s(options.tune_budget)
+    return options.time_limit * (LONG_FACTOR if variant == LONG else 1)
+
+
+def submit(pool, case, options, has_gpu, caches):
+    """A future record for each column. `caches` is the environment that the tuning runs share."""
+    runs = {}
+
+    def start_cached():
+        # A pool takes its work in order, so the run waited for here has already begun.
+        if runs[TUNE].result()["status"] == "ok":
+            return measure(case, TUNED, options, has_gpu, caches)
+        cause = "the first tuning did not finish"
+        return {"case": case.name, "variant": TUNED, "status": "not run", "cause": cause}
+
+    for variant in options.columns:
+        if variant == TUNED:
+            runs[variant] = pool.submit(start_cached)
+        else:
+            environment = caches if variant == TUNE else None
+            runs[variant] = pool.submit(measure, case, variant, options, has_gpu, environment)
+    return list(runs.values())
+
+
+def measure(case, variant, options, has_gpu, environment=None):
     record = {"case": case.name, "variant": variant}
     if reason := why_not_applicable(case, variant, options, has_gpu):
         return record | {"status": "not applicable", "cause": reason}
@@ -73,10 +100,11 @@ def measure(case, variant, options, has_gpu):
         elif variant in PEERS:
             command = process.peer_command(case.workload, variant)
         else:
-            command = process.paceline_command(case.workload, options.replay, report)
+            flags = tuning.flags(options.tune_budget) if variant in (TUNE, TUNED) else ()
+            command = process.paceline_command(case.workload, options.replay, report, flags=flags)
         command += [*script_arguments(case, variant, options), "--timing", timing]
-        time_limit = options.time_limit * (LONG_FACTOR if variant == LONG else 1)
-        record |= asdict(process.execute(command, time_limit))
+        limit = time_limit(variant, options)
+        record |= asdict(process.execute(command, limit, environment=environment))
         if record["status"] == "ok":
             record |= json.loads(timing.read_text())
         if report.exists():

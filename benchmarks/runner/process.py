@@ -36,8 +36,8 @@ def sequential_command(workload):
     return [sys.executable, BENCHMARKS / "sequential.py", workload]
 
 
-def paceline_command(workload, replay, report, replicas=None):
-    options = ["--replay", replay, "--report", report]
+def paceline_command(workload, replay, report, replicas=None, flags=()):
+    options = ["--replay", replay, "--report", report, *flags]
     options += ["--replicas", replicas] if replicas else []
     return [sys.executable, "-m", "paceline", "run", *options, BENCHMARKS / f"{workload}.py"]
 
@@ -46,7 +46,7 @@ def peer_command(workload, peer):
     return [sys.executable, BENCHMARKS / "peer.py", peer, workload]
 
 
-def execute(command, time_limit, stdout=subprocess.DEVNULL):
+def execute(command, time_limit, stdout=subprocess.DEVNULL, environment=None):
     started = time.time()
     # A file, unlike a pipe, needs no reader and is not held open by stray loader workers.
     with tempfile.TemporaryFile("w+", errors="replace") as stderr:
@@ -55,7 +55,7 @@ def execute(command, time_limit, stdout=subprocess.DEVNULL):
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            env=os.environ | {"BENCHMARK_LAUNCHED_AT": repr(started)},
+            env=os.environ | (environment or {}) | {"BENCHMARK_LAUNCHED_AT": repr(started)},
             start_new_session=True,
         )
         _running.add(process)
