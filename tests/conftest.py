@@ -19,6 +19,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(autouse=True)
+def tuning_cache(tmp_path_factory, monkeypatch):
+    """No test reads or fills the user's."""
+    monkeypatch.setenv("PACELINE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 @pytest.fixture
 def load(monkeypatch):
     """Imports a module of `benchmarks/`."""

@@ -22,10 +22,10 @@ STEPS = 14
 
 
 @contextlib.contextmanager
-def enabled(mode="always", skip=(), replicas=None):
+def enabled(mode="always", skip=(), replicas=None, tune=None):
     ledger.clear()
     figures.meters.clear()
-    settings = Settings(mode, frozenset(skip), replicas)
+    settings = Settings(mode, frozenset(skip), replicas, tune)
     patch.install(settings)
     parallel.install(settings)
     patch.install_keras()

@@ -154,7 +154,7 @@ def test_a_step_with_a_gradient_penalty(device):
     compare(scenario, device, "step")
 
 
-def test_a_step_that_checks_its_loss_runs_as_written_around_replayed_parts(device):
+def test_a_step_that_checks_its_loss_is_split_there(device):
     def scenario(device):
         model = Net().to(device)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -170,8 +170,7 @@ def test_a_step_that_checks_its_loss_runs_as_written_around_replayed_parts(devic
             step(batch(device))
         return model
 
-    compare(scenario, device, "Net")
-    assert entry("step").replayed == 0 and "value" in entry("step").reason
+    compare(scenario, device, "step", share=0.25)
 
 
 def test_a_function_with_a_gradient_and_a_method(device):

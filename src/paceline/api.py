@@ -17,29 +17,38 @@ if TYPE_CHECKING:
 
 
 def enable(
-    *, replay: str | None = None, skip: Iterable[str] = (), replicas: int | None = None
+    *,
+    replay: str | None = None,
+    skip: Iterable[str] = (),
+    replicas: int | None = None,
+    tune: bool | None = None,
+    tune_budget: float | None = None,
 ) -> None:
     """Replay module calls and optimizer steps from now on, as `paceline run` does.
 
     `replay` is "auto", "always" or "off". It defaults to the command line's mode under
     `paceline run`, and to "auto" elsewhere. `skip` names classes and functions to run as written,
-    besides those of `--skip`. `replicas` is as `--replicas`. If torch is not imported yet, this
-    takes effect when it is.
+    besides those of `--skip`. `replicas`, `tune` and `tune_budget` are as the options of those
+    names, and default to them. If torch is not imported yet, this takes effect when it is.
     """
     names = frozenset([skip] if isinstance(skip, str) else skip)
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"skip takes names, not {name!r}; pass an object to paceline.skip()")
     with OwnImports():
-        from paceline.replay.settings import Settings
+        from paceline.replay.settings import Settings, tuning_budget
 
+    mode, skipped, count, budget = activation.defaults
+    if tune is None:
+        tune = budget is not None and replay != "off"
     settings = Settings(
-        activation.default_mode if replay is None else replay,
-        activation.default_skip | names,
-        activation.default_replicas if replicas is None else replicas,
+        mode if replay is None else replay,
+        skipped | names,
+        count if replicas is None else replicas,
+        tuning_budget(tune, budget if tune and tune_budget is None else tune_budget),
     )
     farewell.expect()  # first, since children are told where to leave their figures
-    activation.turn_on(settings.mode, settings.skip, settings.replicas)
+    activation.turn_on((settings.mode, settings.skip, settings.replicas, settings.tune))
 
 
 def disable() -> None:

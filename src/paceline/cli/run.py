@@ -5,7 +5,7 @@ import click
 from paceline.cli.scripts import ScriptCommand, python_arguments
 from paceline.launch import checks
 from paceline.launch.interpreter import become_python
-from paceline.replay.settings import MODES, MOST_REPLICAS, Settings
+from paceline.replay.settings import MODES, MOST_REPLICAS, TUNE_SECONDS, Settings, tuning_budget
 
 
 @click.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})
@@ -24,6 +24,17 @@ from paceline.replay.settings import MODES, MOST_REPLICAS, Settings
     help="Run every DataParallel as N replicas, sharing devices or the CPU if need be.",
 )
 @click.option(
+    "--tune",
+    is_flag=True,
+    help="Also try other kernels for the same mathematics. Last bits may change.",
+)
+@click.option(
+    "--tune-budget",
+    type=float,
+    metavar="SECONDS",
+    help=f"The time that --tune may take.  [default: {TUNE_SECONDS:.0f}]",
+)
+@click.option(
     "--skip",
     multiple=True,
     metavar="NAME",
@@ -36,6 +47,8 @@ from paceline.replay.settings import MODES, MOST_REPLICAS, Settings
 def run(
     mode: str,
     replicas: int | None,
+    tune: bool,
+    tune_budget: float | None,
     skip: tuple[str, ...],
     report: str | None,
     is_module: bool,
@@ -49,9 +62,13 @@ def run(
     if not words:
         raise click.UsageError("nothing to run; give a script, or -m and a module")
     try:
+        settings = Settings(mode, frozenset(skip), replicas, tuning_budget(tune, tune_budget))
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    try:
         arguments = python_arguments(words, is_module)
         if report is not None:
             report = checks.resolve_report(report, None if is_module else words[0])
-        become_python(arguments, Settings(mode, frozenset(skip), replicas), report)
+        become_python(arguments, settings, report)
     except checks.LaunchError as error:
         raise click.UsageError(str(error)) from None

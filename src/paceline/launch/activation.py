@@ -15,12 +15,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    Options = tuple[str, frozenset[str], int | None]
+    Options = tuple[str, frozenset[str], int | None, float | None]  # the fields of `Settings`
 
 # What `enable()` starts from. `paceline run` puts its options here.
-default_mode = "auto"
-default_skip: frozenset[str] = frozenset()
-default_replicas: int | None = None
+defaults: Options = ("auto", frozenset(), None, None)
 
 _wanted: Options | None = None
 _installed: Options | None = None
@@ -28,17 +26,17 @@ _keras_installed = False
 _awake_in: int | None = None  # the process in which it is on, and not just waiting to be
 
 
-def turn_on(mode: str, skip: frozenset[str], replicas: int | None) -> None:
+def turn_on(options: Options) -> None:
     global _awake_in
     _awake_in = os.getpid()
-    _want((mode, skip, replicas))
+    _want(options)
     _patch_what_is_imported()
 
 
 def wait_to_be_a_rank(options: Options, home: gathering.Home | None) -> None:
     """In a process that the script started: turn on if it joins a process group."""
-    global default_mode, default_skip, default_replicas
-    default_mode, default_skip, default_replicas = options
+    global defaults
+    defaults = options
     gathering.settle(home)
     _want(options)
     _guarded(_patch_what_is_imported)  # a fork server may have imported torch
@@ -59,7 +57,8 @@ def _on_group(group: Any) -> None:
     if _awake_in != os.getpid() and not sys.modules["paceline.replay.compat"].is_bad_fork():
         if _awake_in is None:
             tracebacks.wrap_hooks()
-        _guarded(lambda: turn_on(*_wanted))
+        options = _wanted
+        _guarded(lambda: turn_on(options))
 
 
 def turn_off() -> None:

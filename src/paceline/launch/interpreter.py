@@ -16,7 +16,7 @@ def become_python(arguments: Sequence[str], settings: Settings, report: str | No
     """Run `python ARGUMENTS` with this interpreter's own options, and never return."""
     command = python_command(arguments)
     environment, restore = booting_environment()
-    options = (settings.mode, settings.skip, settings.replicas)
+    options = (settings.mode, settings.skip, settings.replicas, settings.tune)
     environment[startup.HANDOVER] = startup.encode(options, report, restore)
     if os.name == "posix":
         os.execve(sys.executable, command, environment)

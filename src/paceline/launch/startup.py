@@ -10,7 +10,7 @@ HANDOVER = "_PACELINE_RUN"
 
 
 def encode(
-    options: tuple[str, frozenset[str], int | None],
+    options: tuple[str, frozenset[str], int | None, float | None],
     report: str | None,
     restore: dict[str, str | None],
 ) -> str:
@@ -44,5 +44,5 @@ def _start_replaying() -> None:
     # Registered before any exit handler of the script's, so it runs after them all.
     farewell.expect_from_run(report)
     tracebacks.wrap_hooks()
-    activation.default_mode, activation.default_skip, activation.default_replicas = options
-    activation.turn_on(*options)
+    activation.defaults = options
+    activation.turn_on(options)

@@ -13,6 +13,7 @@ from paceline.parallel.devices import are_known
 from paceline.parallel.ranks import patch as ranks
 from paceline.replay import compat
 from paceline.replay import patch as replay_patch
+from paceline.replay.finding import survey
 from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
 
@@ -75,7 +76,7 @@ def _wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
         if compat.is_compiling():
             return original(*args, **kwargs)
         try:
-            return function(original, *args, **kwargs)
+            return survey.unobserved(function, original, *args, **kwargs)
         except BaseException as error:
             tracebacks.strip(error)
             raise

@@ -29,6 +29,9 @@ class JobCaller:
         self.has_begun = True
         return self.stable.run(self.job)
 
+    def bare(self) -> Any:
+        return self.as_written(False)
+
     def traced(self) -> Any:
         raise AssertionError("`lineup.record` makes the calls itself")
 

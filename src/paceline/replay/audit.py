@@ -1,5 +1,6 @@
 """The net beneath the guards: now and then, record a call again and compare the two."""
 
+import operator
 import time
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import compat, kinds
+from paceline.replay import compat, guesses, kinds
 from paceline.replay.recording import Recording
 from paceline.replay.tape import Ref, Tape
 from paceline.replay.variant import Variant
@@ -41,6 +42,8 @@ def difference(old: Recording, new: Recording) -> str | None:
 
 
 def _difference(old: Recording, new: Recording) -> str | None:
+    if any(map(operator.ne, guesses.outcomes(old.tape), guesses.outcomes(new.tape))):
+        return None  # its data took this call along another branch
     for before, after in zip_longest(_steps(old.tape), _steps(new.tape)):
         if before is None or after is None or not _agree(before, after):
             if before and after and before[0] is after[0]:

@@ -37,7 +37,7 @@ Edge = tuple[Node, int]
 OpOverload = torch._ops.OpOverload
 TensorBase = _C.TensorBase
 foreach_copy = torch._foreach_copy_
-foreach_mul = torch._foreach_mul
+foreach_mul, foreach_add = torch._foreach_mul, torch._foreach_add_
 flatten, unflatten = _C._nn.flatten_dense_tensors, _C._nn.unflatten_dense_tensors
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 version: Callable[[Tensor], int] = attrgetter("_version")
@@ -209,6 +209,8 @@ _SETTINGS = (
     ),
 )
 
+_MODES = 8  # the first of them, which a tape has already applied
+
 
 def settings() -> tuple[Any, ...]:
     """Every torch setting that chooses operations or kernels."""
@@ -219,6 +221,11 @@ def settings() -> tuple[Any, ...]:
         device = _C._cuda_getDevice()
         values += (device, current_stream(device))
     return tuple(values)
+
+
+def kernel_settings() -> list[str]:
+    """Those of them that are the same in any process, and at any point of a step."""
+    return [str(get()) for get in _SETTINGS[_MODES:]]
 
 
 def _function_modes() -> list[Any]:
@@ -272,13 +279,14 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 MODULE_GLOBALS = vars(torch.nn.modules.module)
-# Code that runs for every module call. A function that someone has replaced is not torch's own.
+# Code that runs for every module. A function that someone has replaced is not torch's own.
 PLUMBING = tuple(
     _own_code(getattr(owner, name), name)
     for owner, name in (
         (torch.nn.Module, "_wrapped_call_impl"),
         (torch.nn.Module, "_call_impl"),
         (torch.nn.Module, "__getattr__"),
+        (torch.nn.Module, "named_modules"),
         (torch.compiler, "is_dynamo_compiling"),
     )
 )
@@ -371,6 +379,10 @@ ddp_parameters: Callable[[Any], list[Tensor]] = attrgetter("_module_parameters")
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def is_first_rank() -> bool:
+    return not is_distributed() or dist.get_rank() == 0
 
 
 def reducer_class() -> Any:
@@ -586,6 +598,42 @@ def abandon_pool(device: int, pool: Any) -> None:
 
 def on_out_of_memory(observer: Callable[..., None]) -> None:
     _C._cuda_attach_out_of_memory_observer(observer)
+
+
+# Tuning
+
+BATCH_NORM = torch.ops.aten._native_batch_norm_legit
+BATCH_NORM_EVAL = torch.ops.aten._native_batch_norm_legit_no_training.default
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Undo `below_autograd` and `as_recorded`, as a compiler expects."""
+    keys = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_C._EnableTorchFunction())
+        for key in keys:
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(getattr(_C.DispatchKey, key), False))
+        yield
+
+
+def compile_graph(graph: Any, inputs: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
+    return importlib.import_module("torch._inductor").compile(graph, inputs, options)  # type: ignore[no-any-return]
+
+
+def inductor_determinism() -> dict[str, bool]:
+    return {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else {}
+
+
+def optimizer_updates(family: str) -> tuple[Any, list[str]]:
+    """The module of `adam` or `sgd`, and the names of its functions that are not fused."""
+    names = [f"_{kind}_tensor_{family}" for kind in ("single", "multi")]
+    return sys.modules[f"torch.optim.{family}"], names
+
+
+def fused_update(family: str) -> Callable[..., None]:
+    return getattr(sys.modules[f"torch.optim.{family}"], f"_fused_{family}")  # type: ignore[no-any-return]
 
 
 # Stalled ranks

@@ -33,6 +33,7 @@ class _Slot:
     alive: weakref.ref[Any]
     weights: list[torch.Tensor] | None = None
     watch: casts.Watch = field(default_factory=casts.Watch)
+    is_found: bool = False
     fault: Refusal | None = None  # of Paceline's own
     last_call: int = 0
     was_replayed: bool = False  # at that call
@@ -54,11 +55,17 @@ class Engine:
         self.nested = False  # inside a region that was refused
         self.progress = 0
         self.generation = 0  # tapes that are kept elsewhere are void once it changes
-        self._calls = 0
+        self.calls = 0  # of outermost regions
+        self.inner_entries: list[ledger.Entry] = []  # of the regions inside the last recording
+        # These are the finder's. From that call on, outermost regions run inside the surveyor.
+        self.survey_at = sys.maxsize
+        self.surveyor: Callable[[str, Callable[[], Any]], Any] = lambda kind, run: run()
+        self.on_new_model: Callable[[], None] | None = None
         self._slots: dict[int, _Slot] = {}
 
     def forget(self) -> None:
         self.generation += 1
+        self.calls = 0
         self._slots.clear()
         casts.reset()
         eviction.reset()
@@ -87,11 +94,13 @@ class Engine:
         slot = slot or self._open(kind, root, identity)
         if slot is None:
             return function(*args, **kwargs)
-        if not self.nested:
-            self._calls += 1
+        if not (self.nested or slot.is_found):
+            self.calls += 1
             pools.count_call()
         was_running, slot.is_running = slot.is_running, True
         try:
+            if self.calls >= self.survey_at and not self.nested:
+                return self.surveyor(kind, functools.partial(self._take, slot, caller))
             return self._take(slot, caller)
         finally:
             slot.is_running = was_running
@@ -99,7 +108,7 @@ class Engine:
     def _take(self, slot: _Slot, caller: "_Caller") -> Any:
         region = slot.region
         region.entry.calls += 1
-        slot.last_call, slot.was_replayed = self._calls, False
+        slot.last_call, slot.was_replayed = self.calls, False
         if slot.asleep:
             slot.asleep -= 1
             return region.as_written(caller, slot.children_gain)
@@ -116,7 +125,7 @@ class Engine:
     ) -> Any:
         """A refused region may have thousands of small children, so this has to cost little."""
         slot.asleep -= 1
-        slot.last_call = self._calls
+        slot.last_call = self.calls
         slot.region.entry.calls += 1
         self.quiet = not slot.children_gain
         was_running, slot.is_running = slot.is_running, True
@@ -150,6 +159,21 @@ class Engine:
         finally:
             self.quiet = was_quiet
 
+    def add_found(self, function: Any, region: Region) -> None:
+        self._slots[id(function)] = _Slot(region, weakref.ref(function), is_found=True)
+
+    def has_slot(self, root: Any) -> bool:
+        return id(root) in self._slots
+
+    def drop_slot(self, root: Any) -> None:
+        self._slots.pop(id(root), None)
+
+    def note_tuning(self, change: str) -> None:
+        """For the optimizer whose step is running."""
+        for slot in self._slots.values():
+            if slot.is_running and slot.region.entry.kind == "optimizer":
+                slot.region.entry.note_tuning([change])
+
     def has_had_calls(self) -> bool:
         return bool(self._slots)
 
@@ -160,6 +184,8 @@ class Engine:
     def enter_traced(self, root: Any) -> None:
         """A would-be region is called inside the one that is being recorded."""
         recording.interrupt(lambda: self._objection_to_inner(root))
+        if (slot := self._slots.get(id(root))) and not slot.region.entry.nested:
+            self.inner_entries.append(slot.region.entry)
 
     def _objection_to_inner(self, root: Any) -> Refusal | None:
         if skipping.names_object(root):
@@ -181,7 +207,7 @@ class Engine:
     def _open(self, kind: str, root: Any, identity: int) -> _Slot | None:
         slots = self._slots
         for other, old in list(slots.items()) if not self.nested else ():
-            if self._calls - old.last_call > _IDLE_CALLS:
+            if self.calls - old.last_call > _IDLE_CALLS:
                 del slots[other]
         try:
             alive = weakref.ref(root, functools.partial(self.close, identity))
@@ -189,6 +215,8 @@ class Engine:
             return None
         if not self.nested:
             sharding.look_through(root)
+            if self.on_new_model and kind == "module" and _has_parameters(root):
+                self.on_new_model()
         entry, home = register(kind, root, self.nested)
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
         return slots[identity]
@@ -214,7 +242,7 @@ class Engine:
         if (obstacle := intrusion() or recording.obstacle()) is not None:
             return obstacle, False
         if kind != "optimizer" and compat.autocast_is_caching():
-            if kind == "module" and (slot.weights is None or self._calls % 256 == 0):
+            if kind == "module" and (slot.weights is None or self.calls % 256 == 0):
                 slot.weights = list(torch.nn.Module.parameters(root))
             return slot.watch.refusal(slot.weights), kind == "function"
         return None, False
@@ -250,12 +278,20 @@ class _Caller:
         finally:
             engine.nested, engine.quiet = nested, False
 
+    def bare(self) -> Any:
+        self.has_begun = True
+        return self.function(*self.args, **self.kwargs)
+
     def traced(self) -> Any:
-        self.engine.tracing = self.kind
+        self.engine.tracing, self.engine.inner_entries = self.kind, []
         try:
             return self.as_written(False)
         finally:
             self.engine.tracing = None
+
+
+def _has_parameters(module: Any) -> bool:
+    return next(torch.nn.Module.parameters(module), None) is not None
 
 
 def _only_wraps(root: Any) -> bool:

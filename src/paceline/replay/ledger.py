@@ -1,6 +1,7 @@
 """What happened to each region: the figures behind the exit summary and `--report`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -12,6 +13,7 @@ class Entry:
     nested: bool  # tried only because a region around it was refused
     file: str | None  # the line that `reason` blames, or else the region's definition
     line: int | None
+    found: bool = False  # a function that Paceline chose to try
     calls: int = 0
     replayed: int = 0
     reason: str | None = None  # why calls ran as written; None if only warm-up and audits did
@@ -19,6 +21,10 @@ class Entry:
     plain_ms: float | None = None  # measured, a call (forward and backward) as written
     replay_ms: float | None = None  # measured, the same call replayed
     setup_s: float = 0.0  # measured, spent on recording, capture and audits
+    tuned: list[str] = field(default_factory=list)  # what `--tune` has changed
+
+    def note_tuning(self, changes: Iterable[str]) -> None:
+        self.tuned = sorted({*self.tuned, *changes})
 
 
 _entries: dict[tuple[object, ...], Entry] = {}
@@ -35,6 +41,10 @@ def entry(name: str, kind: str, nested: bool, file: str | None, line: int | None
 def entries() -> list[Entry]:
     """Every entry of this process, in order of first call."""
     return list(_entries.values())
+
+
+def setup_seconds() -> float:
+    return sum(entry.setup_s for entry in _entries.values())
 
 
 def clear() -> None:

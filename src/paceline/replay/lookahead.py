@@ -2,7 +2,7 @@
 
 They may come from changing floats, from small tensors of state such as a buffer, or from a plain
 test of an argument such as a mask. Any other number that depends on the call's data is only known
-after the work is done, so that is a refusal.
+once some work is done, and is left to `guesses`.
 """
 
 import math
@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import compat, kinds, ops
+from paceline.replay import compat, guesses, kinds, ops
 from paceline.replay.backends import loop
 from paceline.replay.recorder import Expectation, Recorder
 from paceline.replay.refusal import Refusal
-from paceline.replay.tape import Op, Tape, Value, sliced
+from paceline.replay.tape import Op, Tape, Value, pruned, sliced
+from paceline.replay.trace.inputs import Sources
 
 _LARGEST_STATE = 4096  # elements in a tensor that is read ahead
 _TESTS = frozenset(
@@ -73,26 +74,33 @@ def _unchanged(now: tuple[list[Any], list[Tensor]], then: tuple[list[Any], list[
     return all(map(kinds.same, now[0], then[0])) and all(map(torch.equal, now[1], then[1]))
 
 
-def plan(tape: Tape, recorder: Recorder, arguments: int, stored: list[int]) -> list[Lookahead]:
-    """The checks for a tape whose first `arguments` inputs are the call's data."""
-    origin = _data_reads(tape, arguments)
+def plan(
+    tape: Tape, recorder: Recorder, sources: Sources, stored: list[int], may_split: bool
+) -> tuple[Tape, list[Lookahead]]:
+    """The tape to replay, and the checks before it."""
+    arguments = sources.arguments
+    gradients = [each.position for each in sources.fetched if each.place.args[1:] == ("grad",)]
+    origin = _data_reads(tape, arguments, [tape.inputs[position] for position in gradients])
     pinned = {expectation.slot: expectation for expectation in recorder.expectations}
     fed = [slot for op in tape.ops if isinstance(op.func, compat.OpOverload) for slot in op.reads]
-    for slot in (*pinned, *stored, *fed):
-        if slot in origin:
-            raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[slot]))
+    splits = [slot for slot in (*pinned, *stored, *fed) if slot in origin]
+    if splits and not may_split:
+        raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[splits[0]]))
+    guessed = [pinned.pop(slot) for slot in list(pinned) if slot in origin]
     # Apart, so that a float that changes at every call does not cost a wait for the GPU.
     from_tensors = _descendants(tape, set(recorder.read_at))
     groups = [
         [e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)
     ]
-    return [Lookahead(tape, group, arguments) for group in groups if group]
+    checks = [Lookahead(tape, group, arguments) for group in groups if group]
+    tape = pruned(tape, (op for check in checks for op in check.ops), [e.slot for e in guessed])
+    return guesses.inserted(tape, guessed, origin) if splits else tape, checks
 
 
-def _data_reads(tape: Tape, arguments: int) -> dict[int, int]:
+def _data_reads(tape: Tape, arguments: int, gradients: list[int]) -> dict[int, int]:
     """For each number that cannot be known ahead, the slot of the read that it came from."""
     data = tape.storages(tape.inputs[:arguments])  # these may be tested, as a mask is
-    unknown: set[int] = set()
+    unknown = tape.storages(gradients)  # there are too many to test one by one
     origin: dict[int, int] = {}
 
     def is_data(slot: int) -> bool:

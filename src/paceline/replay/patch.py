@@ -15,10 +15,14 @@ from torch.compiler import is_dynamo_compiling
 
 from paceline import tracebacks
 from paceline.replay import casts, closures, compat, kinds, one_gpu, sharding, skipping
+from paceline.replay import settings as installed
 from paceline.replay.backends import eviction, pools
 from paceline.replay.engine import ENGINE
+from paceline.replay.finding import survey
+from paceline.replay.finding.finder import FINDER
 from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
+from paceline.replay.tuning import budget, fusing, optimizers
 
 _undo = Patches()
 _patched: set[str] = set()
@@ -27,16 +31,27 @@ _passed_on: tuple[type, ...] = ()  # modules whose regions begin before `Module.
 
 def install(settings: Settings, takes_all: bool = True) -> None:
     """Patch torch. Calling it again only changes the settings."""
-    if (settings.mode, settings.skip) != (ENGINE.mode, skipping.names):
+    if (settings.mode, settings.skip, settings.tune) != (
+        ENGINE.mode,
+        skipping.names,
+        installed.active.tune,
+    ):
         ENGINE.forget()
+    installed.active = settings
     ENGINE.mode, ENGINE.takes_all, skipping.names = settings.mode, takes_all, settings.skip
     ENGINE.thread = threading.get_ident()
     _patched.add("settings")
+    FINDER.stop()
+    if takes_all and settings.mode != "off":
+        FINDER.start()
+    if settings.tune is not None and "tuning" not in _patched:
+        _patched.add("tuning")
+        optimizers.install(_undo)
     if settings.mode != "off" and "torch" not in _patched:
         _patched.add("torch")
         _undo.replace(torch.nn.Module, "__call__", routed("module", torch.nn.Module.__call__, True))
         _undo.replace(torch, "clear_autocast_cache", casts.end_block)
-        _undo.replace(torch.cuda, "empty_cache", eviction.empty_cache_for_script)
+        _undo.replace(torch.cuda, "empty_cache", _empty_cache)
         _undo.wrap_steps(lambda step: closures.taken_out(step, routed("optimizer", step)))
         _patch_data_parallel()
         _watch_for_graphs()
@@ -75,8 +90,12 @@ def uninstall() -> None:
     """Undo both, and free every tape and graph."""
     global _passed_on
     ENGINE.mode, _passed_on = "off", ()
+    FINDER.stop()
     ENGINE.forget()
+    installed.active = Settings()
     sharding.reset()
+    budget.reset()
+    fusing.reset()
     _patched.clear()
     _undo.close()
 
@@ -110,6 +129,11 @@ def routed(kind: str, function: Callable[..., Any], is_base: bool = False) -> Ca
     return call
 
 
+def _empty_cache() -> None:
+    FINDER.let_go()
+    eviction.empty_cache_for_script()
+
+
 def _patch_data_parallel() -> None:
     original = torch.nn.DataParallel.forward
 
@@ -139,6 +163,7 @@ def _watch_for_graphs() -> None:
 
 def _stop_in_child() -> None:
     ENGINE.mode = "off"
+    survey.leave()
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,8 +3,10 @@
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,12 +20,13 @@ from paceline.replay.loans import Loans
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, internal
 from paceline.replay.signature import Arguments
-from paceline.replay.tape import Tape, pruned
+from paceline.replay.tape import Tape
 from paceline.replay.trace import events, frames
 from paceline.replay.trace.state import State
 from paceline.replay.trace.tracer import Tracer
 
 _active: dict[int, Tracer] = {}  # by thread
+_callees: weakref.WeakKeyDictionary[Guards, set[CodeType]] = weakref.WeakKeyDictionary()
 _NO_LOANS = Loans()
 
 
@@ -41,6 +44,8 @@ class Recording:
     lent: dict[int, int]  # inputs that no guard supplies, to their indices among the loans
     drops_stores: bool  # whether it stored something in a loan, which a replay leaves out
     feeds_back: bool  # whether it may change a place that it read, and so what a next call reads
+    differentiates: bool  # whether it makes a backward pass of its own
+    accumulates: bool  # and one that adds to `.grad`
     unpacked: dict[int, int] = field(default_factory=dict)  # slots that stand in for inputs
     packs: tuple[int, ...] = ()  # the inputs that those are cut from
 
@@ -97,6 +102,11 @@ def unwatched(arguments: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         tracer.recorder.busy = was_busy
+
+
+def is_guarded(code: CodeType) -> bool:
+    """Whether a living recording has called it, and so would notice if its function got another."""
+    return any(code in called for called in list(_callees.values()))
 
 
 def obstacle() -> Refusal | None:
@@ -162,15 +172,19 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     overwritten, feeds_back = _overwritten(state), _feeds_back(state)
     made, real = results.describe(returned, state, recorder, lent)
     tape = recorder.tape(made.slots)
-    checks = lookahead.plan(tape, recorder, len(arguments.tensors), made.stored_numbers)
-    tape = pruned(tape, (op for check in checks for op in check.ops))
+    # One replica's wrong guess could not take back what the others have done by then.
+    options = (state.inputs.sources, made.stored_numbers, loans is _NO_LOANS)
+    tape, checks = lookahead.plan(tape, recorder, *options)
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
     loans.drop_reads(state, lent)
     guards = Guards(state, arguments, tape)
-    stores = (overwritten, lent, drops_stores, feeds_back)
-    return Recording(tape, guards, checks, made, bumped, outline, spent, hooked, *stores)
+    _callees[guards] = tracer.callees
+    effects = (lent, drops_stores, feeds_back, tracer.differentiates, tracer.accumulates)
+    return Recording(
+        tape, guards, checks, made, bumped, outline, spent, hooked, overwritten, *effects
+    )
 
 
 def _overwritten(state: State) -> set[Hashable]:

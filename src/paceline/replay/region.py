@@ -11,6 +11,7 @@ from paceline.replay.backends import eviction, loop, runner
 from paceline.replay.footprint import Footprint
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Miss
+from paceline.replay.guesses import WrongGuess
 from paceline.replay.ledger import Entry
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal, Where, warn
@@ -32,13 +33,22 @@ class Caller(Protocol):
 
     def as_written(self, try_children: bool) -> Any: ...
     def traced(self) -> Any: ...
+    def bare(self) -> Any:
+        """As written, with the calls inside it as outermost as they would be without it."""
 
 
 @dataclass(slots=True)
-class _Call:
+class Call:
     caller: Caller
     arguments: Arguments
     track: Track
+
+
+@dataclass(slots=True)
+class _Mistaken:
+    """In place of a call's result: the variant guessed wrongly, and has changed nothing."""
+
+    refusal: Refusal
 
 
 class Region:
@@ -51,6 +61,7 @@ class Region:
         if entry.file is None:
             entry.file, entry.line = self._home
         self._is_timed = is_timed
+        self._needs_many_ops = is_timed
         self._tracks = Tracks(is_timed)
         self._footprint = Footprint()
         self._retired: Refusal | None = None
@@ -72,19 +83,22 @@ class Region:
         arguments = self._retired or self._flattened(caller, args, kwargs)
         if isinstance(arguments, Refusal):
             return self.refuse(caller, arguments, try_children=self._retired is None)
-        call = _Call(caller, arguments, self._tracks.visit(caller.root, arguments))
+        call = Call(caller, arguments, self._tracks.visit(caller.root, arguments))
         first_miss = None
-        for variant in call.track.variants:
+        for variant in tuple(call.track.variants):
             sample = variant.contest.begin() if variant.contest else None
             with compat.no_function_modes():
                 inputs = variant.recording.bind(arguments)
             if not isinstance(inputs, Miss):
-                return self._hit(call, variant, inputs, sample)
+                outcome = self._hit(call, variant, inputs, sample)
+                if type(outcome) is not _Mistaken:
+                    return outcome
+                inputs = Miss(other=outcome.refusal)
             self._tracks.learn(call.track, variant, inputs)
             first_miss = first_miss or inputs
         return self._miss(call, first_miss)
 
-    # What a subclass replaces to stand for several calls at once
+    # What a subclass may replace
 
     def _flatten(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return signature.flatten_call(args, kwargs)
@@ -99,6 +113,10 @@ class Region:
 
     def _follow_backward(self, sample: Sample, result: Any, first_node: int) -> None:
         sample.follow_backward(signature.tensors_in(result), first_node)
+
+    def _unmatched(self, call: Call, is_warming: bool) -> Any:
+        with self._footprint.room_for(call.arguments, id(call.track) if is_warming else None):
+            return call.caller.as_written(call.track.try_children)
 
     # Bookkeeping
 
@@ -124,7 +142,7 @@ class Region:
 
     # No variant matches
 
-    def _miss(self, call: _Call, miss: Miss | None) -> Any:
+    def _miss(self, call: Call, miss: Miss | None) -> Any:
         track, objection = call.track, None
         if miss is not None and miss.other is not None and self._tracks.is_hopeless(track):
             self._pause(track, miss.other)
@@ -139,13 +157,12 @@ class Region:
         if objection is not None:
             self._explain(objection)
         is_warming = track.refusal is None and objection is None
-        with self._footprint.room_for(call.arguments, id(track) if is_warming else None):
-            result = call.caller.as_written(track.try_children)
+        result = self._unmatched(call, is_warming)
         if is_warming:
             hook_limits.watch(signature.tensors_in(result))
         return result
 
-    def _record(self, call: _Call) -> Any:
+    def _record(self, call: Call) -> Any:
         track = call.track
         changing = frozenset(self._tracks.changing | track.changing)
         result, made, cost = self._recorded(call, changing)
@@ -156,7 +173,10 @@ class Region:
         elif made.overwritten - changing:
             self._tracks.changing |= made.overwritten
             track.wait = 0
-        elif self._is_timed and sum(max(1, len(op.writes)) for op in made.tape.ops) < _FEWEST_OPS:
+        elif (
+            self._needs_many_ops
+            and sum(max(1, len(op.writes)) for op in made.tape.ops) < _FEWEST_OPS
+        ):
             self._pause(track, Refusal("is too small to gain from replay"), is_final=True)
         else:
             variant = self._new_variant(made, changing, id(track), self._is_timed, cost)
@@ -168,7 +188,7 @@ class Region:
         return result
 
     def _recorded(
-        self, call: _Call, changing: frozenset[Hashable]
+        self, call: Call, changing: frozenset[Hashable]
     ) -> tuple[Any, Recording | Refusal, float]:
         begun = time.perf_counter()
         with self._footprint.room_for(call.arguments, id(call.track), sets_up=True):
@@ -180,7 +200,7 @@ class Region:
 
     # A variant matches
 
-    def _hit(self, call: _Call, variant: Variant, inputs: list[Any], sample: Sample | None) -> Any:
+    def _hit(self, call: Call, variant: Variant, inputs: list[Any], sample: Sample | None) -> Any:
         if reducer.is_unsettled():
             if call.track.calls > _LONGEST_CONTEST:
                 self._explain(reducer.UNSETTLED)
@@ -207,6 +227,11 @@ class Region:
         else:
             try:
                 return self._replay(call, variant, inputs, sample)
+            except WrongGuess as wrong:
+                variant.hits -= 1
+                if variant.trust < 0:
+                    self._drop(call.track, variant, wrong.detached(), is_final=False)
+                return _Mistaken(wrong.detached())
             except loop.Untouched:
                 pass  # as written, the script gets its own error or handles it
             except Refusal as refusal:
@@ -216,7 +241,7 @@ class Region:
         return self.as_written(call.caller, False)
 
     def _replay(
-        self, call: _Call, variant: Variant, inputs: list[Any], sample: Sample | None
+        self, call: Call, variant: Variant, inputs: list[Any], sample: Sample | None
     ) -> Any:
         track, entry, was_ready = call.track, self.entry, variant.is_ready
         if not was_ready:
@@ -236,6 +261,8 @@ class Region:
         eviction.credit(variant.saving)
         variant.cost += 0.0 if variant.audits else setup
         entry.replayed += 1
+        if variant.tuned:
+            entry.note_tuning(variant.tuned)
         entry.backend = "cuda-graph" if ran.in_graph else entry.backend or "loop"
         if track.refusal is not None and track.cure == id(variant) and variant.hits >= _SETTLED:
             if entry.reason == track.refusal.reason:
@@ -243,7 +270,7 @@ class Region:
             track.refusal, track.try_children = None, False
         return result
 
-    def _time_as_written(self, call: _Call, sample: Sample) -> Any:
+    def _time_as_written(self, call: Call, sample: Sample) -> Any:
         with (
             self._footprint.room_for(call.arguments, id(call.track), sets_up=True),
             no_collection(),
@@ -272,7 +299,7 @@ class Region:
         self._pause(track, refusal, is_final)
         variant.free_graphs()
 
-    def _audit(self, call: _Call, variant: Variant) -> Any:
+    def _audit(self, call: Call, variant: Variant) -> Any:
         if self._is_timed:
             self._footprint.make_way(call.arguments)
         result, made, _ = self._recorded(call, variant.changing)

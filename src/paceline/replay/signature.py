@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from paceline.replay import compat, containers, kinds, reducer
 from paceline.replay.refusal import Refusal
@@ -26,12 +27,15 @@ class Arguments:
     containers: list[Any] = field(default_factory=list)  # likewise
     floats: list[float] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)  # anything else, known by identity
+    knows_parameters: bool = False  # by identity, as those that a call finds by itself
     _positions: dict[int, int] = field(default_factory=dict)
 
     def add(self, item: Any, depth: int = 0) -> None:
         if len(self.key) > _MOST_PARTS or depth > _DEEPEST:
             raise Refusal("takes too large a structure as an argument")
-        if kinds.is_tensor(item):
+        if self.knows_parameters and type(item) is Parameter:
+            self._add_object(item)
+        elif kinds.is_tensor(item):
             self._add_tensor(item)
         elif kinds.is_float(item):
             self.floats.append(item)
@@ -52,8 +56,11 @@ class Arguments:
         elif kinds.is_numpy(item, "ndarray"):
             raise Refusal("takes a NumPy array; pass a tensor")
         else:
-            self.objects.append(item)
-            self.key.append((type(item), id(item)))
+            self._add_object(item)
+
+    def _add_object(self, item: Any) -> None:
+        self.objects.append(item)
+        self.key.append((type(item), id(item)))
 
     def key_without_integers(self) -> tuple[Any, ...]:
         return tuple(part for part in self.key if type(part) is not tuple or part[:1] != (int,))
@@ -97,8 +104,11 @@ def is_data(item: Any) -> bool:
     return issubclass(cls, plain) or (hasattr(cls, "__dataclass_fields__") and not callable(item))
 
 
-def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    arguments = Arguments([len(args), *kwargs, compat.settings(), reducer.bucket_bytes()])
+def flatten_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], knows_parameters: bool = False
+) -> Arguments:
+    key = [len(args), *kwargs, compat.settings(), reducer.bucket_bytes()]
+    arguments = Arguments(key, knows_parameters=knows_parameters)
     with compat.no_function_modes():
         for item in (*args, *kwargs.values()):
             arguments.add(item)

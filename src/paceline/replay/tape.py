@@ -1,5 +1,6 @@
 """A tape: straight-line operations over numbered slots, each holding a tensor or a number."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -57,6 +58,11 @@ class Op:
         self._direct = tuple([(i, a.slot) for i, a in enumerate(self.args) if type(a) is Ref])
         self.reads = tuple([a.slot for a in self.arguments() if type(a) is Ref])
         self._is_flat = len(self.reads) == len(self._direct)
+
+    @property
+    def name(self) -> str:
+        """Without its overload, as in `add_`."""
+        return str(getattr(self.func, "__name__", "")).partition(".")[0]
 
     @property
     def is_collective(self) -> bool:
@@ -118,6 +124,10 @@ class Tape:
         values = (self.values[slot] for slot in self.inputs)
         return tuple(i for i, value in enumerate(values) if value and value.storage in storages)
 
+    @property
+    def written_bytes(self) -> int:
+        return sum(self.tensor(self.inputs[position]).nbytes for position in self.written)
+
     @cached_property
     def generators(self) -> tuple[torch.Generator, ...]:
         """Those that it may draw from."""
@@ -139,11 +149,11 @@ class Tape:
         On a GPU that is none of it: such an error ends the process's use of the device.
         """
         ops = self.ops if self.gpu is None else ()
-        end = max((i + 1 for i, op in enumerate(ops) if self._may_reject(op)), default=0)
+        end = max((i + 1 for i, op in enumerate(ops) if self.may_reject(op)), default=0)
         return replace(self, ops=ops[:end])
 
-    def _may_reject(self, op: Op) -> bool:
-        if op.is_random or getattr(op.func, "__name__", "").startswith(_CHECKS_FLOATS):
+    def may_reject(self, op: Op) -> bool:
+        if op.is_random or op.name.startswith(_CHECKS_FLOATS):
             return True
         values = (self.values[slot] for slot in op.reads)
         return any(value and value.dtype in (torch.int64, torch.int32) for value in values)
@@ -183,6 +193,11 @@ class Tape:
                     live -= 0 if users[value.storage] else sizes[value.storage]
         return peak
 
+    def beginning(self, kernels: int) -> "Tape":
+        """Its first operations, with no outputs, and so needing little memory."""
+        counts = itertools.accumulate(not op.is_view for op in self.ops)
+        return replace(self, ops=self.ops[: sum(n <= kernels for n in counts)], outputs=())
+
     def environment(self, inputs: Sequence[Any]) -> list[Any]:
         env: list[Any] = [None] * len(self.values)
         for slot, item in zip(self.inputs, inputs, strict=True):
@@ -200,10 +215,10 @@ def flatten(items: Iterable[Any]) -> list[Any]:
     return flat
 
 
-def pruned(tape: Tape, done_ahead: Iterable[Op] = ()) -> Tape:
+def pruned(tape: Tape, done_ahead: Iterable[Op] = (), wanted: Iterable[int] = ()) -> Tape:
     """Without the unused views, copies and operations in `done_ahead`. Any other might raise."""
     spare = set(map(id, done_ahead))
-    live = set(tape.outputs)
+    live = {*tape.outputs, *wanted}
     ops = []
     for op in reversed(tape.ops):
         is_spare = op.is_view or op.func is torch.ops.aten.clone.default or id(op) in spare

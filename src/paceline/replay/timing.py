@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import compat
+from paceline.replay import compat, settings
 from paceline.replay.autograd import graph
 from paceline.replay.refusal import Refusal
 
@@ -121,7 +121,7 @@ class Contest:
         if plain is None:
             self.plain.clear()
             return None
-        if self.device is not None and self.earlier is None:
+        if self.device is not None and self.earlier is None and settings.active.tune is None:
             host = min(sample.host for sample in self.plain if sample.forward is not None)
             if host < _HOST_SHARE * plain:
                 return Verdict(0, 0, Refusal("already keeps the GPU busy (measured)"))

@@ -54,6 +54,7 @@ class Tracks:
         self.calls = 0
         self.debt = 0.0  # seconds spent on set-up, less those that replay has saved
         self.changing: set[Hashable] = set()  # places and addresses that have changed
+        self.has_seen_a_call = False  # before the first, which can then be recorded at once
         self._is_thrifty = is_thrifty
         self._tracks: dict[Hashable, Track] = {}
         self._recent: collections.deque[Track] = collections.deque(maxlen=_RECENT_CALLS)
@@ -68,6 +69,9 @@ class Tracks:
         key: Any = (type(root), id(state), state.get("training") is True, *arguments.key)
         known = self._tracks.pop(key, None)
         track = self._tracks[key] = known or Track()  # last, as the most recent
+        if self.has_seen_a_call and not self.calls:
+            track.wait = 0
+            self._recent.append(track)
         if len(self._tracks) > _MOST_TRACKS:
             del self._tracks[next(k for k, old in self._tracks.items() if not old.variants)]
         self._recent.append(track)

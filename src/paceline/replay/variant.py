@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from paceline.replay import compat, guesses
 from paceline.replay.autograd import attach, hook_limits, link
 from paceline.replay.autograd.saved import Call, News, Order, Visible
 from paceline.replay.backends import pools
@@ -14,6 +15,9 @@ from paceline.replay.recording import Recording
 from paceline.replay.refusal import internal
 from paceline.replay.signature import Arguments
 from paceline.replay.timing import Contest, Rematch, Sample
+from paceline.replay.undo import Undo
+
+_FIRST_TRUST, _MOST_TRUST = 3.0, 16.0
 
 
 class Variant:
@@ -34,12 +38,16 @@ class Variant:
         self.hits = 0  # calls whose guards held
         self.last_used = 0
         self._news = News()
-        self.faults = self._news.faults
+        self.faults, self.tuned = self._news.faults, self._news.tuned
         self.cost = cost  # seconds that recording took, and that an audit will
         self.audits = 0
         self.audited_at = time.perf_counter()
         self.is_ready = recording.outline is None  # or else the next replay links it
-        self.runner = Runner(recording.tape, owner=owner)
+        # Ranks must keep equal weights, so what may update them has the same kernels on all.
+        options = {"borrows": recording.differentiates, "tunes": not compat.is_distributed()}
+        self.runner = Runner(recording.tape, 0, owner, (), **options)
+        self.trust = _FIRST_TRUST  # how many more wrong guesses its right ones have paid for
+        self._tentative = guesses.tentative(recording.tape)
         self._owner = owner
         self._joint: attach.Joint | None = None
         self._visible = Visible(None)
@@ -48,8 +56,25 @@ class Variant:
         self, inputs: list[Any], arguments: Arguments, sample: Sample | None
     ) -> tuple[Any, Ran]:
         """Do all that the call would. A `Refusal` means that nothing has changed."""
-        ran = self.run(inputs, arguments)
+        run = self.run if self._tentative is None else self._run_guessing
+        ran = run(inputs, arguments)
         return self.finish(inputs, ran, arguments, sample), ran
+
+    def _run_guessing(self, inputs: list[Any], arguments: Arguments) -> Ran:
+        assert self._tentative is not None
+        with compat.as_recorded():
+            undo = Undo(self._tentative, inputs)
+        try:
+            ran = self.run(inputs, arguments)
+        except guesses.WrongGuess:
+            with compat.as_recorded():
+                undo.apply()
+            self.trust -= 1
+            raise
+        # A wrong guess costs up to one replay.
+        gain = self.saving / (self.plain_ms / 1000 - self.saving) if self.plain_ms else 1.0
+        self.trust = min(self.trust + gain, _MOST_TRUST)
+        return ran
 
     def run(self, inputs: list[Any], arguments: Arguments, may_capture: bool = True) -> Ran:
         """The first half of `replay`, which gives the device its work."""
@@ -59,7 +84,7 @@ class Variant:
             hook_limits.require_known_order(self._joint.template, inputs)
         resident = self.recording.guards.resident if may_capture else None
         ran = self.runner.run(inputs, resident, key=())  # the guards have checked the addresses
-        self._news.setup += ran.setup
+        self._news.note(self.runner, ran)
         return ran
 
     def finish(
@@ -96,9 +121,11 @@ class Variant:
     def _link(self, inputs: list[Any], arguments: Arguments) -> Ran:
         try:
             linked = link.link(self.recording, inputs, arguments.containers)
+        except guesses.WrongGuess:
+            raise
         except Exception as error:
             raise internal(error) from None
-        self.runner = Runner(linked.tape, len(linked.saved), self._owner)
+        self.runner = Runner(linked.tape, len(linked.saved), self._owner, tunes=True)
         self._joint = attach.Joint(linked.template, len(inputs), len(linked.outputs), linked.read)
         self._visible = Visible(linked.tape, len(linked.outputs))
         self.is_ready = True

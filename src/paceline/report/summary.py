@@ -16,7 +16,7 @@ _BACKENDS = {"cuda-graph": "CUDA graph", "loop": "loop, no graph"}
 
 def summarize(entries: Sequence[Entry]) -> list[Text]:
     """A few lines, however many entries there are. None if no region was called."""
-    called = [entry for entry in entries if entry.calls]
+    called = [entry for entry in entries if entry.calls and (_is_kept(entry) or not entry.found)]
     if not called:
         return []
     return [_heading(called), *_capped(_replayed_lines(called)), *_capped(_refused_lines(called))]
@@ -55,7 +55,10 @@ def _replayed_line(group: Sequence[Entry]) -> Text:
     backends = {_BACKENDS.get(entry.backend, entry.backend) for entry in group if entry.backend}
     if backends:
         text += f" ({', '.join(sorted(backends))})"
-    return Text.assemble(("  Replayed: ", "green"), (_names(group), "bold"), text, _gain(group))
+    text += _gain(group)
+    if tuned := sorted({change for entry in group for change in entry.tuned}):
+        text += f"; with {', '.join(map(printable, tuned))}"
+    return Text.assemble(("  Replayed: ", "green"), (_names(group), "bold"), text)
 
 
 def _gain(group: Sequence[Entry]) -> str:

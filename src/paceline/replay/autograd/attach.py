@@ -18,6 +18,7 @@ from paceline.replay.autograd.saved import FREED, Call
 from paceline.replay.autograd.schedule import Renumbering, Schedule, Step, has_hooks
 from paceline.replay.autograd.template import Segment, Template
 from paceline.replay.compat import Edge, Node
+from paceline.replay.finding import survey
 
 _MANY_PARAMETERS = 5
 
@@ -144,7 +145,8 @@ class Replay(torch.autograd.Function):
         found: list[Tensor | None] = [None] * len(wanted)
         if seeded and any(wanted):
             ends = _ends(use) if torch.is_grad_enabled() else {}
-            found = backward.run(use.segment, use.stake.call(), grads, wanted, ends, Joint)
+            options = (use.segment, use.stake.call(), grads, wanted, ends, Joint)
+            found = survey.unobserved(backward.run, *options)
         if (renumbering := _renumbering(use)) is not None:  # by now the GPU has work to do
             renumbering.place(use.segment, seeded, ctx.next_functions)
         if not compat.graph_is_kept():

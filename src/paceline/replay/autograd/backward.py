@@ -98,7 +98,7 @@ def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple
     except Refusal as refusal:  # the capture failed, and nothing has run
         call.news.faults.append(refusal.detached())
         ran = known.runner.run(items, None)
-    call.news.setup += ran.setup
+    call.news.note(known.runner, ran)
     if call.sample is not None:
         call.sample.add_backward(call.sample.stop(begun) if ran.is_steady else None, whole)
     return ran.outputs, ran.kept
@@ -135,7 +135,7 @@ def _derive(
             (tensor,) = call.tensors([which])
             call.orders[which[0]].check(which[1])
             with recorder.paused():
-                supplied[which] = tensor.detach()
+                supplied[which] = call.orders[which[0]].as_recorded(which[1], tensor).detach()
                 if record:
                     _add_input(recorder, supplied[which])
         return supplied[which]
@@ -157,7 +157,7 @@ def _derive(
     layout = [None if grad is None else indices[id(grad)] for grad in found]
     tape = _tape(recorder, outputs, slots, call) if record else None
     early = [index for i in segment.packs if (index := layout[i]) is not None]
-    runner = None if tape is None else Runner(tape, len(saved), early=early)
+    runner = None if tape is None else Runner(tape, len(saved), early=early, tunes=True)
     joint = None
     if create_graph:
         leaves = [*(graph.edge(s) if s.requires_grad else None for s in seeds), *segment.leaves]

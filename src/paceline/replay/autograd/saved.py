@@ -10,10 +10,11 @@ from paceline.replay import compat
 from paceline.replay.autograd.template import Saved
 from paceline.replay.backends.copies import Port, copy, like
 from paceline.replay.backends.program import Origin
-from paceline.replay.backends.runner import Kept, Loan
+from paceline.replay.backends.runner import Kept, Loan, Ran, Runner
 from paceline.replay.refusal import Refusal
 from paceline.replay.tape import Tape
 from paceline.replay.timing import Sample
+from paceline.replay.tuning.layouts import Stride, with_stride
 
 # PyTorch's own words begin these, since scripts and people search for them.
 FREED = (
@@ -50,6 +51,7 @@ class Piece(NamedTuple):
     value: Tensor
     is_resident: bool | None
     watched: tuple[Tensor, int] | None  # with the version that it must have
+    stride: Stride | None  # the recorded one, if tuning may have changed it
 
 
 @dataclass(slots=True)
@@ -63,13 +65,14 @@ class Order:
     _watched: list[Tensor]
     _versions: list[int]
     origin: Origin | None = None  # if the values are just as a program gave them
+    _strides: Sequence[Stride] | dict[int, Stride] | None = None
 
     @staticmethod
     def whole(kept: Kept, visible: Visible, tensors: Sequence[Any]) -> "Order":
         watched = [tensors[position] for position in visible.positions]
         versions = list(map(compat.version, watched))
-        values, resident, loan, origin = kept
-        return Order(values, resident, loan, visible.by_index, watched, versions, origin)
+        values, resident, loan, origin, strides = kept
+        return Order(values, resident, loan, visible.by_index, watched, versions, origin, strides)
 
     @staticmethod
     def of(pieces: dict[int, Piece]) -> "Order":
@@ -82,6 +85,8 @@ class Order:
             {index: position for position, index in enumerate(watched)},
             [tensor for tensor, _ in watched.values()],
             [version for _, version in watched.values()],
+            None,
+            {i: piece.stride for i, piece in pieces.items() if piece.stride is not None} or None,
         )
 
     def pieces(self, indices: set[int]) -> dict[int, Piece] | None:
@@ -99,9 +104,17 @@ class Order:
                 copied.get(index, self.values[index]),
                 None if self.resident is None else self.resident[index] and index not in copied,
                 None if at is None else (self._watched[at], self._versions[at]),
+                None if self._strides is None else self._strides[index],
             )
 
         return {index: piece(index) for index in indices}
+
+    def as_recorded(self, index: int, tensor: Tensor) -> Tensor:
+        """One of its values in plain Python's layout, which then is the gradients' too."""
+        stride = None if self._strides is None else self._strides[index]
+        return (
+            tensor if stride is None or len(stride) != tensor.dim() else with_stride(tensor, stride)
+        )
 
     def is_untouched(self) -> bool:
         return list(map(compat.version, self._watched)) == self._versions
@@ -120,6 +133,12 @@ class News:
 
     faults: list[Refusal] = field(default_factory=list)  # reasons to stop replaying it
     setup: float = 0.0  # seconds
+    tuned: set[str] = field(default_factory=set)
+
+    def note(self, runner: Runner, ran: Ran) -> None:
+        if ran.setup:
+            self.setup += ran.setup
+            self.tuned.update(runner.changes)
 
 
 @dataclass

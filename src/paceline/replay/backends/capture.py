@@ -6,7 +6,6 @@ that plain Python would.
 """
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +14,12 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat
-from paceline.replay.backends import copies, pools
+from paceline.replay.backends import copies, pools, streams
 from paceline.replay.backends.copies import Port
 from paceline.replay.backends.program import Handover, HostStep, Origin, Program
 from paceline.replay.garbage import no_collection
-from paceline.replay.tape import Op, Ref, Tape, numbers_first
+from paceline.replay.lanes.plan import Plan
+from paceline.replay.tape import Op, Ref, Tape
 
 aten = torch.ops.aten
 
@@ -44,11 +44,13 @@ def capture(
     resident: Sequence[bool],
     pool: pools.Pool,
     on_host: set[Any],
+    plan: Plan | None,
 ) -> Program:
-    """Nothing runs, so no state changes."""
+    """Nothing runs, so no state changes. A `plan` is one for this very tape."""
     program = Program()
-    with _recording_graphs(pool, program) as graphs:
-        builder = _Builder(numbers_first(tape), program, graphs, on_host)
+    lanes = streams.Streams(plan, pool.device) if plan else None
+    with _recording_graphs(pool, program, lanes) as graphs:
+        builder = _Builder(tape, program, graphs, on_host)
         builder.build(outputs, inputs, resident)
     if not compat.pool_is_unallocated(pool.device, pool.handle):
         raise RuntimeError("an operation kept GPU memory for itself")
@@ -59,6 +61,7 @@ class _Graphs:
     """A run of captures into one pool."""
 
     def __init__(self, pool: pools.Pool, program: Program) -> None:
+        self.lanes: streams.Streams | None = None
         self._pool, self._program = pool, program
         self._open: torch.cuda.CUDAGraph | None = None
         self._listed = False
@@ -71,6 +74,8 @@ class _Graphs:
             graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
         self._open, self._listed = graph, False
         self._empty.append(graph)
+        if self.lanes:
+            self.lanes.begin_graph()
 
     def before_kernel(self) -> None:
         steps = self._program.steps
@@ -85,23 +90,24 @@ class _Graphs:
     def end(self) -> torch.cuda.CUDAGraph | None:
         graph, self._open = self._open, None
         if graph is not None:
-            graph.capture_end()
+            try:
+                if self.lanes:
+                    self.lanes.end_graph()
+            finally:
+                graph.capture_end()
         return graph
 
 
-@functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 @contextlib.contextmanager
-def _recording_graphs(pool: pools.Pool, program: Program) -> Iterator[_Graphs]:
+def _recording_graphs(
+    pool: pools.Pool, program: Program, lanes: streams.Streams | None
+) -> Iterator[_Graphs]:
     graphs = _Graphs(pool, program)
     # Beginning a capture writes the generator's state, which a running graph may be reading.
     torch.cuda.synchronize(pool.device)
     pools.capturing = True
     try:
-        with torch.cuda.stream(_side_stream(pool.device)), warnings.catch_warnings():
+        with torch.cuda.stream(streams.of(pool.device, 0)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             if pool.anchor is None:
                 graphs.begin()
@@ -109,6 +115,7 @@ def _recording_graphs(pool: pools.Pool, program: Program) -> Iterator[_Graphs]:
             # A new cuBLAS workspace comes from the pool and goes back to it, like any temporary.
             compat.clear_cublas_workspaces()
             try:
+                graphs.lanes = lanes
                 graphs.begin()
                 yield graphs
                 graphs.end()
@@ -143,11 +150,18 @@ class _Builder:
         self._env: dict[int, Any] = {}  # the values on the GPU
 
     def build(self, outputs: Outputs, inputs: Sequence[Any], resident: Sequence[bool]) -> None:
-        handovers = self._makers(outputs.early)
+        handovers, lanes = self._makers(outputs.early), self._graphs.lanes
         try:
             written = self._take_inputs(inputs, resident)
-            for op, dead in zip(self._tape.ops, self._tape.dead_after, strict=True):
-                self._add(op)
+            if lanes:
+                lanes.take_inputs(self._env)
+            for number, dead in enumerate(self._tape.dead_after):
+                op = self._tape.ops[number]
+                is_capturable = self._is_capturable(op)
+                if is_capturable and not op.is_view:
+                    self._graphs.before_kernel()
+                with lanes.placed(number, self._env) if lanes else contextlib.nullcontext():
+                    (self._add if is_capturable else self._add_host_step)(op)
                 if (index := handovers.get(id(op))) is not None:
                     tensor = compat.unowned(self._env[self._tape.outputs[index]])
                     self._program.steps.append(Handover(index, tensor))
@@ -157,6 +171,8 @@ class _Builder:
             self._give_outputs(outputs, resident, set(handovers.values()))
         finally:
             self._env.clear()
+            if lanes:
+                lanes.close()
 
     def _makers(self, early: Sequence[int]) -> dict[int, int]:
         """The early outputs that nothing changes later, by the id of each one's operation."""
@@ -187,10 +203,6 @@ class _Builder:
         return {position: staged[position] for position in tape.written if position in staged}
 
     def _add(self, op: Op) -> None:
-        if not self._is_capturable(op):
-            return self._add_host_step(op)
-        if not op.is_view:
-            self._graphs.before_kernel()
         compat.set_grad_enabled(op.grad)
         try:
             op.run(self._env)
@@ -201,7 +213,6 @@ class _Builder:
         for slot in op.outs:  # attention returns a few placeholders on the host
             if slot is not None and not _on_gpu(self._env[slot]):
                 self._program.constants[slot] = self._env.pop(slot)
-        return None
 
     def _is_capturable(self, op: Op) -> bool:
         if op.is_collective or op.func in self._on_host:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from paceline.replay import compat
+from paceline.replay.guesses import WrongGuess
 from paceline.replay.refusal import Refusal, first_line
 from paceline.replay.tape import Tape
 from paceline.replay.undo import Undo
@@ -28,6 +29,8 @@ def run(tape: Tape, inputs: Sequence[Any]) -> list[Any]:
         try:
             op.run(env)
         except Exception as error:
+            if isinstance(error, WrongGuess):
+                raise
             if isinstance(error, torch.OutOfMemoryError):  # which has freed the idle pools
                 op.run(env)
             elif any(earlier.is_collective for earlier in tape.ops[: index + 1]):

@@ -36,6 +36,7 @@ class Pool:
         self.used_at = calls
         self.reserved = 0
         self.needed = 0  # the most that one call has kept here
+        self.room: list[int] = []  # the most that any tape has held here, on each lane
         self.anchor: Any = None  # torch cannot reuse a pool whose graphs have all gone
         self.programs: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]
         self.programs = weakref.WeakKeyDictionary()

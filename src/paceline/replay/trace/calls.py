@@ -175,7 +175,9 @@ def _container_method(at: "Cursor", name: str, args: list[Any], kwargs: Kwargs) 
         if name in ("append", "appendleft"):
             return
         pin = name not in _MOVES_ITEMS or isinstance(container, set)
-        for item in [container, *rest] if pin else rest:
+        if pin:
+            objects.compare_with_items(state, container)
+        for item in rest:
             _check_callback(item if name == "sort" else None, takes_classes=True)
             objects.use(state, item, pin)
 

@@ -213,7 +213,15 @@ def contains(state: State, container: Any, key: Any) -> None:
     if id(container) in state.external:
         _check_key(state, key)
     use(state, key)
-    return use(state, container)
+    return compare_with_items(state, container)
+
+
+def compare_with_items(state: State, container: Any) -> None:
+    """Whatever joins a set is used then, so a walk that keeps one need not look at it all again."""
+    if type(container) is not set or id(container) not in state.examined:
+        use(state, container)
+        if type(container) is set:
+            state.examined[id(container)] = container
 
 
 def set_item(state: State, container: Any, key: Any, value: Any = None) -> None:

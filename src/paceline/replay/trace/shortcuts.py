@@ -5,11 +5,14 @@ Each shortcut covers the common path only, and returns False to have the frame t
 
 import types
 from collections.abc import Callable
+from typing import cast
 
 from paceline.replay import compat, kinds
 from paceline.replay.kinds import MISSING
 from paceline.replay.trace.frames import Frame
 from paceline.replay.trace.state import State
+
+_IDENTITY = ("__hash__", "__eq__")
 
 
 def _method(state: State, module: object, attributes: dict[str, object], name: str) -> object:
@@ -59,6 +62,27 @@ def _get_attribute(state: State, frame: Frame) -> bool:
     return False
 
 
+def _walk(state: State, frame: Frame) -> bool:
+    """Each module that `named_modules` yields resumes the frames of all those above it."""
+    module, memo = frame.argument(0), frame.argument(1)
+    if id(memo) in state.external or (memo is not None and type(memo) is not set):
+        return False
+    if id(module) in state.examined:
+        return True
+    attributes = _attributes(state, module)
+    children = attributes and state.item(attributes, compat.MODULE_TABLES[-1])
+    is_plain = all(state.lookup(type(module), name) is vars(object)[name] for name in _IDENTITY)
+    if type(children) not in kinds.MAPPINGS or not is_plain:
+        return False
+    state.contents(children)
+    for child in cast(dict[str, object], children).values():
+        own = None if child is None else _attributes(state, child)
+        if own is None or not _is_python(_method(state, child, own, "named_modules")):
+            return False
+    state.examined[id(module)] = module
+    return True
+
+
 def _constant(state: State, frame: Frame) -> bool:
     return True
 
@@ -66,6 +90,6 @@ def _constant(state: State, frame: Frame) -> bool:
 SHORTCUTS: dict[int, Callable[[State, Frame], bool]] = {
     id(code): shortcut
     for code, shortcut in zip(
-        compat.PLUMBING, (_outer_call, _inner_call, _get_attribute, _constant), strict=True
+        compat.PLUMBING, (_outer_call, _inner_call, _get_attribute, _walk, _constant), strict=True
     )
 }

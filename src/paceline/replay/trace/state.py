@@ -66,6 +66,7 @@ class State:
         self.arguments = {id(item): i for i, item in enumerate(arguments.containers)}
         # Attributes of external objects, and globals, that need no second look: by id and name.
         self.followed: set[tuple[int, Any]] = set()
+        self.examined: dict[int, Any] = {}  # by id, large things that need no second look
         self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root

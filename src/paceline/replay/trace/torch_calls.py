@@ -79,17 +79,19 @@ def backward(at: "Cursor", args: list[Any], kwargs: dict[str, Any]) -> None:
     _, roots, _, keeps_graph, _, wanted, *_ = args
     if not all(map(kinds.is_tensor, (*roots, *wanted))):
         raise Refusal("differentiates with respect to graph edges")
-    state = at.state
+    state, tracer = at.state, at.tracer
+    tracer.differentiates = True
+    tracer.accumulates |= bool(kwargs.get("accumulate_grad"))
     nodes = graph.nodes([(root.grad_fn, 0) for root in roots if root.grad_fn is not None])
     outside = {edge[0] for edge in state.inputs.edges if edge is not None}
     if not outside.isdisjoint(nodes):
         raise Refusal("calls backward through operations that ran before it")
     if not keeps_graph:
-        at.tracer.spent.update(node for node in nodes if compat.saves_tensors(type(node)))
+        tracer.spent.update(node for node in nodes if compat.saves_tensors(type(node)))
     leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
     for leaf in (*leaves, *(root for root in roots if root.is_leaf)):
         if state.inputs.position(leaf) is None:
-            at.tracer.recorder.slot_of(leaf)
+            tracer.recorder.slot_of(leaf)
             continue
         if not state.is_external(leaf):
             raise Refusal(f"calls backward into {state.inputs.origin(leaf)}")

@@ -65,6 +65,8 @@ class Tracer:
         self.state = state
         self.new_cells: dict[int, Any] = {}
         self.spent: set[compat.Node] = set()  # nodes whose saved tensors a backward pass freed
+        self.callees: set[CodeType] = set()
+        self.differentiates = self.accumulates = False  # by a backward pass inside the call
         self.custom_function: Where | None = None  # the last call of a custom autograd function
         self.current: Cursor | None = None
         self.silence: Callable[[], None] = lambda: None
@@ -116,6 +118,8 @@ class Tracer:
             raise Refusal(f"calls {code.co_name}, which is skipped")
         if code is RemovableHandle.__init__.__code__:
             raise Refusal("registers a hook, as a module's backward hooks do too")
+        if self.current is not None:
+            self.callees.add(code)
         self._codes[id(code)] = (code, _prepared(code, code.co_filename))
         for number in flatten(code.co_consts):
             if type(number) is float:

@@ -1,0 +1,1 @@
+"""Run a tape's independent kernels side by side. Each *lane* is a stream during capture."""

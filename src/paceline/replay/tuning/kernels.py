@@ -1,0 +1,149 @@
+"""Compile a group of operations with Inductor."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from paceline.replay import compat
+from paceline.replay.backends import copies
+from paceline.replay.tape import Op, Tape, Value
+
+aten = torch.ops.aten
+_OPTIONS = {
+    "emulate_precision_casts": True,  # or it would keep half-precision temporaries in float32
+    "joint_graph_constant_folding": False,  # which takes `x * 0` to be zero
+    "pattern_matcher": False,
+    "triton.cudagraphs": False,
+}
+
+
+class Kernel:
+    """Takes the piece's inputs and gives its outputs."""
+
+    __name__ = "fused"
+
+    def __init__(self, piece: Tape) -> None:
+        self._outputs = [piece.tensor(slot) for slot in piece.outputs]
+        samples = sample_inputs(piece)
+        options = _OPTIONS | compat.inductor_determinism()
+        with _unnoticed(piece):
+            graph = make_fx(_traceable(piece), tracing_mode="fake")(*samples)
+            self._compiled = compat.compile_graph(graph, samples, options)
+            results = self(*samples)  # which also settles each kernel's launch parameters
+        storages = [compat.storage_id(tensor) for tensor in (*samples, *results)]
+        if len(set(storages)) < len(storages):
+            raise ValueError("the compiled results share memory")
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        # Batch norm does not raise its statistics' versions, and the compiled code would.
+        results = self._compiled(*(tensor.data for tensor in inputs))
+        return list(map(_as_recorded, results, self._outputs))
+
+
+def sample_inputs(piece: Tape) -> list[Tensor]:
+    """Positive numbers, from a generator that is not the script's."""
+    samples = []
+    for value in map(piece.tensor, piece.inputs):
+        tensor = copies.allocate(value.shape, value.stride, value.dtype, value.device, 0)
+        whole = compat.over(tensor.untyped_storage(), value.dtype, 0, [_span(tensor)], [1])
+        if value.dtype.is_floating_point:
+            whole.uniform_(0.5, 1.5, generator=torch.Generator(value.device).manual_seed(0))
+        else:
+            whole.fill_(1)
+        samples.append(tensor)
+    return samples
+
+
+def _span(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def _lies_as(tensor: Tensor, value: Value) -> bool:
+    steps = zip(value.shape, tensor.stride(), value.stride, strict=True)
+    return 0 in value.shape or all(size == 1 or now == then for size, now, then in steps)
+
+
+def _as_recorded(tensor: Tensor, value: Value) -> Tensor:
+    if tensor.shape != value.shape or not _lies_as(tensor, value):
+        raise ValueError("a compiled result has another layout")
+    is_exact = tensor.stride() == value.stride
+    return tensor if is_exact else tensor.as_strided(value.shape, value.stride)
+
+
+def _traceable(piece: Tape) -> Callable[..., list[Tensor]]:
+    ops = [replace(op, func=_DECLARED.get(op.name, op.func)) for op in piece.ops]
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        env = piece.environment(inputs)
+        for op in ops:
+            op.run(env)
+            _lay_out(op, piece, env)
+        return [env[slot] for slot in piece.outputs]
+
+    return run
+
+
+def _lay_out(op: Op, piece: Tape, env: list[Any]) -> None:
+    """A formula may lay its result out otherwise than the kernel did, which a view would notice."""
+    for slot in () if op.is_view else op.outs:
+        if slot is not None and env[slot] is not None:
+            tensor, value = env[slot], piece.tensor(slot)
+            if tensor.shape == value.shape and not _lies_as(tensor, value):
+                env[slot] = tensor.new_empty_strided(value.shape, value.stride).copy_(tensor)
+
+
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: float
+) -> Any:
+    """By the operations whose schemas say that they write the running statistics."""
+    if not training:
+        return compat.BATCH_NORM_EVAL(x, weight, bias, mean, var, *rest)
+    if mean is None:
+        return compat.BATCH_NORM.no_stats(x, weight, bias, True, *rest)
+    return compat.BATCH_NORM.default(x, weight, bias, mean, var, True, *rest)
+
+
+def _cudnn_batch_norm(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    result, *saved = _batch_norm(x, weight, *rest)
+    saved = saved if rest[3] else [weight.new_zeros(0), weight.new_zeros(0)]
+    return [result, *saved, x.new_zeros(0, dtype=torch.uint8)]
+
+
+def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, *rest: Any) -> Any:
+    *tensors, eps, _ = rest
+    return aten.native_batch_norm_backward.default(grad, x, *tensors, True, eps, [True] * 3)
+
+
+_DECLARED: dict[str, Callable[..., Any]] = {
+    "native_batch_norm": _batch_norm,
+    "cudnn_batch_norm": _cudnn_batch_norm,
+    "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
+}
+
+
+@contextlib.contextmanager
+def _unnoticed(piece: Tape) -> Iterator[None]:
+    """The compiler draws random numbers and calls modules, and neither is the script's doing."""
+    from paceline.replay.engine import ENGINE  # which imports this module in the end
+
+    devices: Sequence[int] = [] if piece.gpu is None else [piece.gpu.index]
+    state = random.getstate()
+    try:
+        with (
+            ENGINE.hushed(),
+            torch.random.fork_rng(devices),
+            warnings.catch_warnings(),
+            compat.above_autograd(),
+            torch.no_grad(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(state)

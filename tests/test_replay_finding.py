@@ -1,0 +1,220 @@
+"""The script's own functions become regions unaided, and stay what they were to the script."""
+
+import copy
+import gc
+import inspect
+import pickle
+import sys
+import traceback
+import weakref
+
+import pytest
+import torch
+from replaying import Net, batch, compare, enabled, entry, on_each_device
+from torch import nn
+
+from paceline.replay import ledger
+from paceline.replay.finding import stand_in
+from paceline.report.summary import summarize
+
+STEPS = 24
+
+
+def blend(average, model, decay=0.9, *, buffers=True):
+    with torch.no_grad():
+        for old, new in zip(average.parameters(), model.parameters(), strict=True):
+            old.mul_(decay).add_(new, alpha=1 - decay)
+        for old, new in zip(average.buffers(), model.buffers(), strict=True) if buffers else ():
+            old.copy_(new)
+
+
+def focal(logits, target):
+    chance = logits.log_softmax(1).gather(1, target[:, None])
+    return -((1 - chance.exp()) ** 2 * chance).mean()
+
+
+def loop(device, after, loss=lambda out: out.square().mean(), steps=STEPS):
+    model = Net().to(device)
+    average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+    seen = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss(model(batch(device))).backward()
+        seen.append(after(step, model, average))
+        optimizer.step()
+    return model, average, seen
+
+
+def found():
+    return {e.name.rpartition(".")[2] for e in ledger.entries() if e.found and e.replayed}
+
+
+@on_each_device
+def test_a_moving_average_with_a_changing_decay(device):
+    after = lambda step, model, average: blend(average, model, (1 + step) / (10 + step))  # noqa: E731
+    compare(lambda d: loop(d, after), device, "blend")
+
+
+@on_each_device
+def test_a_loss(device):
+    target = torch.tensor([0, 1, 2, 1, 0], device=device)
+    compare(lambda d: loop(d, lambda *_: None, lambda out: focal(out, target)), device, "focal")
+
+
+@on_each_device
+def test_clipping_of_a_generator_of_parameters(device):
+    clip = nn.utils.clip_grad_norm_
+    compare(
+        lambda d: loop(d, lambda _, m, a: clip(m.parameters(), 0.05)), device, "clip_grad_norm_"
+    )
+
+
+@on_each_device
+def test_a_function_that_differentiates_models_between_its_loops_is_one_region(device):
+    def look_ahead(step, model, virtual):
+        weights = list(model.parameters())
+        slopes = torch.autograd.grad(
+            model(torch.ones(5, 4, device=device).cumsum(0)).norm(), weights
+        )
+        with torch.no_grad():
+            for weight, moved, slope in zip(weights, virtual.parameters(), slopes, strict=True):
+                moved.copy_(weight - 0.1 * slope)
+        return virtual(torch.randn(5, 4, device=device)).detach()
+
+    compare(lambda d: loop(d, lambda _, m, v: look_ahead(0, m, v)), device, ["look_ahead", "Net"])
+
+
+def test_a_function_that_calls_backward_is_left_alone_and_its_parts_are_not():
+    def step(model, average):
+        for _ in range(2):
+            model(batch("cpu")).sum().backward()
+        blend(average, model)
+
+    def scenario(device):
+        model, average = Net(), Net()
+        for _ in range(STEPS):
+            step(model, average)
+        return model, average
+
+    compare(scenario, "cpu", ["Net", "blend"])
+    assert found() == {"blend"}
+
+
+def test_a_function_that_begins_to_call_backward_later_is_not_replayed_then():
+    def penalty(model, learns):
+        total = sum(p.square().sum() for p in model.parameters())
+        if learns:
+            total.backward()
+        return total.detach()
+
+    def scenario(device):
+        counts = []
+        after = lambda step, m, _: (penalty(m, step >= 10), counts.append(replays()))[0]  # noqa: E731
+        result = loop(device, after)
+        assert len(set(counts[10:])) == 1
+        return result
+
+    def replays():
+        return sum(e.replayed for e in ledger.entries() if e.found)
+
+    compare(scenario, "cpu")
+    assert found() == {"penalty"}
+
+
+def test_the_callees_of_a_refused_function_get_their_turn():
+    def chores(log, model, average):
+        log.append(0)
+        blend(average, model)
+
+    log = []
+    compare(lambda d: loop(d, lambda _, m, a: chores(log, m, a)), "cpu", "blend")
+    assert len(log) == 2 * STEPS and "__wrapped__" not in vars(chores)
+    assert "chores" not in "".join(map(str, summarize(ledger.entries())))
+
+
+def test_a_later_phase_is_surveyed_too():
+    after = lambda step, model, average: blend(average, model) if step > 100 else None  # noqa: E731
+    compare(lambda d: loop(d, after, steps=300), "cpu", "blend")
+
+
+def test_a_skipped_function_is_not_touched():
+    compare(lambda d: loop(d, lambda _, m, a: blend(a, m)), "cpu", "Net", skip=["blend"])
+    assert not found()
+
+
+def test_a_found_function_looks_the_same_and_gets_its_code_back():
+    looks = (inspect.signature, inspect.getsource, pickle.dumps, lambda f: f.__name__)
+    code, expected = blend.__code__, [look(blend) for look in looks]
+    with enabled():
+        model, average, _ = loop("cpu", lambda _, m, a: blend(a, m))
+        assert blend.__code__ is not code and [look(blend) for look in looks] == expected
+        with pytest.raises(TypeError, match=r"blend\(\) missing 1 required positional argument"):
+            blend(model)
+        with pytest.raises(ValueError, match="zip") as raised:
+            blend(average, nn.Identity())
+        if sys.version_info >= (3, 11):
+            assert [f.filename for f in traceback.extract_tb(raised.tb)] == [__file__] * 2
+    assert blend.__code__ is code and blend.__kwdefaults__ == {"buffers": True} and not vars(blend)
+
+
+def test_a_found_function_can_be_compiled_whole():
+    target = torch.tensor([0, 1, 2, 1, 0])
+    with enabled():
+        loop("cpu", lambda *_: None, lambda out: focal(out, target))
+        assert found() == {"focal"}
+        logits = torch.randn(5, 3)
+        compiled = torch.compile(focal, backend="eager", fullgraph=True)
+        assert torch.equal(compiled(logits, target), focal(logits, target))
+
+
+def closure():
+    scale = 3
+    return lambda a, /, b=2, *rest, c, d=4, **named: (scale * a, b, rest, c, d, named)
+
+
+def test_a_stand_in_passes_on_every_kind_of_parameter():
+    class Echo(stand_in.StandIn):
+        def call(self, /, *args, **kwargs):
+            return "via", self.original(*args, **kwargs)
+
+    function = closure()
+    Echo(function)
+    assert function(1, c=5) == ("via", closure()(1, c=5))
+    arguments = {"c": 0, "a": 7, "self": 8}
+    assert function(1, 2, 3, **arguments) == ("via", closure()(1, 2, 3, **arguments))
+
+
+@pytest.mark.parametrize(
+    "tidy", [gc.collect, lambda: torch.cuda.empty_cache(), lambda: Net()(batch("cpu"))]
+)
+def test_a_model_that_only_a_found_function_knows_is_freed(tidy):
+    with enabled():
+        gone = weakref.ref(loop("cpu", lambda _, m, a: blend(a, m))[0])
+        assert found() == {"blend"}
+        tidy()
+        callbacks, gc.callbacks[:] = gc.callbacks[:], []  # so that this collection is no hint
+        gc.collect()
+        gc.callbacks[:] = callbacks
+        assert gone() is None
+
+
+def test_the_scripts_own_profiler_is_left_in_place():
+    def profiler(*event):
+        pass
+
+    with enabled():
+        sys.setprofile(profiler)
+        try:
+            loop("cpu", lambda _, m, a: blend(a, m))
+            assert sys.getprofile() is profiler
+        finally:
+            sys.setprofile(None)
+    assert entry("Net").replayed and not found()
+
+
+def test_no_profile_function_outlasts_a_survey():
+    with enabled():
+        loop("cpu", lambda *_: None, steps=2)
+        assert sys.getprofile() is not None
+        loop("cpu", lambda *_: None, steps=30)
+        assert sys.getprofile() is None

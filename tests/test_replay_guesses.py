@@ -1,0 +1,145 @@
+"""A region that reads its data on the host is split there, and still does what the code would."""
+
+import math
+
+import pytest
+import torch
+from replaying import Net, compare, entry, on_each_device, train
+from torch import nn
+
+import paceline
+from paceline.replay import guesses
+
+pytestmark = on_each_device
+
+
+def trained(extra, steps=40):
+    return lambda device: train(Net(extra).to(device), device, steps=steps)
+
+
+def test_a_float_that_is_read_and_computed_with(device):
+    def scaled(self, hidden):
+        return hidden * (1 / math.sqrt(hidden.abs().max().item()))
+
+    compare(trained(scaled), device, "Net", share=0.8)
+
+
+def test_a_float_that_is_read_and_stored(device):
+    def noting(self, hidden):
+        self.largest = hidden.max().item()
+        return hidden
+
+    def scenario(device):
+        model, seen = Net(noting).to(device), []
+        train(model, device, before=lambda step: seen.append(getattr(model, "largest", None)))
+        return seen
+
+    compare(scenario, device, "Net")
+
+
+def test_a_branch_that_is_rarely_taken(device):
+    def rescued(self, hidden):
+        hidden = nn.functional.dropout(hidden, 0.2)
+        return hidden * 0.5 if hidden[0, 0] > 1.1 else hidden
+
+    compare(trained(rescued, 60), device, "Net", share=0.6)
+
+
+def test_both_sides_of_a_branch_are_replayed_with_statistics_and_draws_intact(device):
+    def either(self, hidden):
+        hidden = hidden + torch.randn_like(hidden)
+        return hidden.sin() if hidden[0, 0].item() > 0 else hidden.cos() * torch.rand_like(hidden)
+
+    compare(trained(either, 150), device, "Net", share=0.5)
+
+
+def test_a_count_that_keeps_changing_runs_as_written_around_its_children(device):
+    def counted(self, hidden):
+        return hidden * int((hidden * 1000).abs().sum())
+
+    compare(lambda d: train(Net(lambda s, h: counted(s, h) / 1e4).to(d), d, steps=60), device)
+    assert "reads a tensor's value" in entry("Net").reason and entry("Net").line
+    assert entry("Linear").replayed
+
+
+def test_an_index_that_a_branch_protects_is_never_used_out_of_range(device):
+    def scenario(device):
+        table = torch.randn(5, 3).to(device)
+
+        @paceline.replay
+        def look_up(indices):
+            doubled = indices * 2
+            if doubled.max() < 5:
+                return table[doubled].sum(0).tanh()
+            return table.sum(0)
+
+        rows = ([0, 1, 9 if step in (9, 15) else 2] for step in range(20))
+        return [look_up(torch.tensor(row, device=device)) for row in rows]
+
+    compare(scenario, device, "look_up")
+
+
+def test_a_division_by_a_value_that_becomes_zero_is_handled_where_the_script_handles_it(device):
+    def scenario(device):
+        total = torch.zeros(3, device=device)
+
+        @paceline.replay
+        def normalised(x):
+            total.add_(1)
+            try:
+                return x * (1 / x.sum().item())
+            except ZeroDivisionError:
+                return x
+
+        sizes = (float(step not in (8, 9)) * (step + 1) for step in range(20))
+        return [normalised(torch.full((3,), size, device=device)) for size in sizes], total
+
+    compare(scenario, device, "normalised")
+
+
+def test_a_check_of_every_gradient_reads_once_and_stops_at_the_first_bad_one(device, monkeypatch):
+    tapes, inserted = [], guesses.inserted
+    monkeypatch.setattr(guesses, "inserted", lambda *a: tapes.append(inserted(*a)) or tapes[-1])
+
+    def scenario(device):
+        model, verdicts = Net().to(device), []
+
+        @paceline.replay
+        def first_bad():
+            for name, parameter in model.named_parameters():
+                if torch.isnan(parameter.grad).sum().item():
+                    return name
+            return None
+
+        for step in range(20):
+            model.zero_grad()
+            model(torch.randn(5, 4).to(device)).sum().backward()
+            if step in (10, 14):
+                (model.last if step == 10 else model.norm).bias.grad[0] = math.nan
+            verdicts.append(first_bad())
+        return verdicts
+
+    assert compare(scenario, device, "first_bad")[10] == "last.bias"
+    assert [op.name for op in tapes[0].ops if op.name in ("tolist", "_local_scalar_dense")] == [
+        "tolist"
+    ]
+
+
+def test_a_guess_that_would_have_too_much_to_take_back_is_refused(device, monkeypatch):
+    monkeypatch.setattr(guesses, "_MOST_UNDONE", 8)
+    compare(trained(lambda self, h: h if h.sum() > -99 else -h), device)
+    assert entry("Net").replayed == 0 and "value" in entry("Net").reason
+
+
+@pytest.mark.parametrize("flips_at", range(9, 13))
+def test_an_audit_that_meets_the_other_branch_raises_no_alarm(device, flips_at, capsys):
+    def scenario(device):
+        @paceline.replay
+        def signed(x):
+            return x.exp() if x.tanh().sum() > 0 else x.sin()
+
+        signs = (-1.0 if step == flips_at else 1.0 for step in range(20))
+        return [signed(torch.full((3,), sign, device=device)) for sign in signs]
+
+    compare(scenario, device, "signed")
+    assert "WARNING" not in capsys.readouterr().err

@@ -1,0 +1,322 @@
+"""`--tune` on whole scenarios: results to rounding, usual layouts, the budget and the cache."""
+
+import concurrent.futures
+import json
+import os
+
+import launching
+import pytest
+import torch
+from replaying import assert_same, compare, enabled, entry, fresh, on_each_device
+from torch import nn
+
+import paceline
+from paceline.replay import ledger
+from paceline.replay.backends import loop, trial
+from paceline.replay.tuning import fusing, kernels, store, tuner
+
+ROUNDING = 1e-9
+
+
+class Residual(nn.Module):
+    def __init__(self, width=8, blocks=3):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(True)
+            )
+            for _ in range(blocks)
+        )
+        self.head = nn.Linear(width * 16, 3)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(nn.functional.max_pool2d(x, 2).view(len(x), -1)), x
+
+
+def images(device):
+    return torch.randn(6, 8, 8, 8).to(device).requires_grad_()
+
+
+def training(device, steps=10):
+    model, seen = Residual().to(device), []
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    for _ in range(steps):
+        x = images(device)
+        logits, features = model(x)
+        optimizer.zero_grad()
+        (logits.square().mean() + features.mean()).backward()
+        optimizer.step()
+        seen.append((logits, features, x.grad))
+    return model, seen, optimizer.state_dict()
+
+
+class Uncompiled(kernels.Kernel):
+    """Runs a group's own operations, so that the rest is tested without a compiler's delay."""
+
+    made = 0
+
+    def __init__(self, piece):
+        self._piece = piece
+        Uncompiled.made += 1
+
+    def __call__(self, *inputs):
+        return loop.run(self._piece, inputs)
+
+
+@pytest.fixture
+def uncompiled(monkeypatch, tmp_path):
+    monkeypatch.setenv("PACELINE_CACHE", str(tmp_path))
+    monkeypatch.setattr(fusing, "Kernel", Uncompiled)
+    monkeypatch.setattr(Uncompiled, "made", 0)
+
+
+def tuned(scenario, device, name="Residual", tune=600, **options):
+    return compare(scenario, device, name, ROUNDING, tune=tune, **options)
+
+
+@on_each_device
+def test_training_with_compiled_kernels_gives_the_same_results_in_the_usual_layouts(device, capsys):
+    tuned(training, device)
+    assert entry("Residual").tuned == [tuner.CHANNELS_LAST, tuner.FUSED]
+    assert entry("SGD").tuned == ["a fused optimizer"]
+    said = capsys.readouterr().err
+    assert "tuning: compiling group 1 of" in said and "keeps its" not in said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_gradients_are_about_as_near_to_float64_as_plain_pythons(is_mixed):
+    def gradients(dtype, mixed):
+        with fresh(torch.float32):
+            model, x = Residual(32).cuda().to(dtype), torch.randn(32, 32, 8, 8).cuda().to(dtype)
+        for _ in range(6):
+            model.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, enabled=mixed):
+                logits, _ = model(x)
+            logits.float().square().mean().backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters()]).double()
+
+    exact, plain = gradients(torch.float64, False), gradients(torch.float32, is_mixed)
+    with enabled(tune=600):
+        ours = gradients(torch.float32, is_mixed)
+    assert tuner.FUSED in entry("Residual").tuned
+    assert (ours - exact).norm() <= 2 * (plain - exact).norm()
+
+
+@on_each_device
+def test_backward_passes_first_met_after_tuning_see_the_usual_layouts(device, uncompiled):
+    def scenario(device):
+        model, seen = Residual().to(device), []
+        for step in range(16):
+            x = images(device)
+            (logits, features), (other, _) = model(x), model(2 * x)
+            if step >= 6:
+                (slope,) = torch.autograd.grad(
+                    features.sin().sum(), x, create_graph=step >= 10, retain_graph=True
+                )
+                seen.append(slope.detach())
+                logits = logits + slope.square().mean()
+            seen += torch.autograd.grad((logits * other).sum(), [x, *model.parameters()])
+        return model, seen
+
+    tuned(scenario, device)
+    assert tuner.CHANNELS_LAST in entry("Residual").tuned
+
+
+@on_each_device
+def test_a_call_from_before_tuning_can_still_run_backward_after_it(device, uncompiled):
+    def scenario(device):
+        model = Residual().to(device)
+        losses = [model(images(device))[0].sum() for _ in range(8)]
+        for loss in reversed(losses):
+            loss.backward()
+        return model
+
+    tuned(scenario, device)
+
+
+@on_each_device
+def test_replicas_are_tuned(device, uncompiled):
+    def scenario(device):
+        model = nn.DataParallel(Residual().to(device))
+        for _ in range(12):
+            model(images(device))[0].square().mean().backward()
+        return model
+
+    tuned(scenario, device, replicas=2)
+    assert entry("Residual").tuned == [tuner.CHANNELS_LAST, tuner.FUSED]
+
+
+def test_a_kernel_that_is_wrong_is_not_used(uncompiled, monkeypatch):
+    call = Uncompiled.__call__
+    monkeypatch.setattr(Uncompiled, "__call__", lambda *a: [x * 1.00001 for x in call(*a)])
+    tuned(training, "cpu")
+    assert Uncompiled.made and entry("Residual").tuned == [tuner.CHANNELS_LAST]
+
+
+def test_a_compiler_that_fails_costs_only_speed(uncompiled, monkeypatch, capsys):
+    monkeypatch.setattr(Uncompiled, "__init__", lambda *_: 1 / 0)
+    tuned(training, "cpu")
+    assert capsys.readouterr().err.count("a group keeps its kernels: division by zero") == 1
+
+
+def test_no_time_means_plain_pythons_bits(uncompiled, capsys):
+    compare(training, "cpu", "Residual", tune=0)
+    assert not Uncompiled.made and not any(each.tuned for each in ledger.entries())
+    assert "the time is up" in capsys.readouterr().err
+
+
+@pytest.fixture
+def rigged(uncompiled, clock, monkeypatch):
+    """Whatever is tried second measures faster, or slower. Gives the list of what was timed."""
+    timed = []
+
+    def timing(tape, *rest):
+        timed.append(tape)
+        return trial.Timing(1.0 if len(timed) % 2 else timed_second[0], 0.0, 0)
+
+    timed_second = [0.5]
+    monkeypatch.setattr(trial, "timed", timing)
+    monkeypatch.setattr(fusing, "_LEAST_SECONDS", 0)
+    return timed, timed_second
+
+
+def measured(tune=600):
+    tuned(lambda d: training(d, 20), "cpu", mode="auto", tune=tune, share=0.3)
+    return entry("Residual").tuned
+
+
+def test_what_measures_slower_is_not_kept(rigged):
+    rigged[1][0] = 1.0
+    assert measured() == [] and rigged[0]
+
+
+def test_a_second_start_measures_nothing(rigged):
+    first, timed = measured(), rigged[0]
+    timed.clear()
+    assert measured() == first == [tuner.CHANNELS_LAST, tuner.FUSED] and not timed
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: "\0\xff",
+        lambda text: "[]",
+        lambda text: json.dumps(json.loads(text) | {"choice": {"channels_last": "yes"}}),
+        lambda text: json.dumps(json.loads(text) | {"schema": 2}),
+        lambda text: "[" * 100_000,
+    ],
+)
+def test_a_corrupt_cache_is_measured_again(rigged, spoil):
+    first, timed = measured(), rigged[0]
+    for file in store.folder().iterdir():
+        file.write_text(spoil(file.read_text()))
+    timed.clear()
+    assert measured() == first and timed
+
+
+def test_a_cache_that_cannot_be_written_is_reported_once(rigged, monkeypatch, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PACELINE_CACHE", str(tmp_path / "file"))
+    assert measured() and capsys.readouterr().err.count("choices are not saved") == 1
+
+
+def test_a_search_that_ran_out_of_time_goes_on_with_a_larger_budget(rigged, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner, "_SHARE", 0)
+        patch.setattr(tuner, "_FORWARD_SHARE", 0)
+        assert measured() == [tuner.CHANNELS_LAST]
+    assert measured() == [tuner.CHANNELS_LAST]
+    assert measured(tune=601) == [tuner.CHANNELS_LAST, tuner.FUSED]
+
+
+def test_readers_never_see_half_of_what_others_write(uncompiled):
+    choices = [tuner.Choice(True, [str(writer)] * 20_000) for writer in range(4)]
+    store.save("key", choices[0])
+
+    def churn(choice):
+        return [(store.save("key", choice), store.load("key", tuner.Choice)) for _ in range(10)]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        seen = [pair for pairs in pool.map(churn, choices) for pair in pairs]
+    assert all(error is None and choice in choices for error, choice in seen)
+    assert os.listdir(store.folder()) == ["key.json"]
+
+
+OPTIMIZERS = {
+    "Adam": lambda p: torch.optim.Adam(p, 0.01, weight_decay=0.1, amsgrad=True),
+    "AdamW": lambda p: torch.optim.AdamW(p, 0.01, maximize=True),
+    "SGD": lambda p: torch.optim.SGD(p, 0.01, 0.9, nesterov=True, weight_decay=0.1),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_fused_optimizer_keeps_its_state_as_the_script_knows_it(device, name, uncompiled):
+    def scenario(device):
+        weights = [nn.Parameter(torch.randn(n, 3).to(device)) for n in (2, 5, 7)]
+        optimizer = OPTIMIZERS[name](weights)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        for step in range(20):
+            for index, weight in enumerate(weights):
+                weight.grad = None if (step, index) == (12, 1) else torch.randn_like(weight)
+            optimizer.step()
+            schedule.step()
+        return weights, optimizer.state_dict()
+
+    tuned(scenario, device, name)
+    assert entry(name).tuned == ["a fused optimizer"]
+
+
+def test_half_precision_weights_keep_their_update(uncompiled):
+    def scenario():
+        weight = nn.Parameter(torch.linspace(0, 1, 50).bfloat16())
+        optimizer = torch.optim.Adam([weight], 0.01)
+        for _ in range(8):
+            weight.grad = weight.detach().cos()
+            optimizer.step()
+        return weight
+
+    with enabled(tune=600):
+        actual = scenario()
+    assert_same(actual, scenario(), 0.0)
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ("--tune-budget 5", "tuning is not on"),
+        ("--tune --tune-budget -1", "zero or more seconds"),
+        ("--tune --tune-budget nan", "zero or more seconds"),
+        ("--tune --replay off", "tuning needs replay"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(tmp_path, options, cause):
+    launching.write(tmp_path, "s.py", "print('ran')")
+    outcome = launching.run(tmp_path, *options.split(), "s.py")
+    assert outcome.status == 2 and cause in outcome.stderr and not outcome.stdout
+
+
+def test_enable_checks_its_tuning_arguments():
+    with pytest.raises(TypeError, match="tune must be True or False"):
+        paceline.enable(tune=60)
+    with pytest.raises(ValueError, match="tuning is not on"):
+        paceline.enable(tune_budget=60)
+
+
+def test_the_flag_reaches_the_script_and_the_report(tmp_path):
+    script = """
+        import torch
+        weight = torch.nn.Parameter(torch.ones(9))
+        optimizer = torch.optim.Adam([weight])
+        for _ in range(6):
+            weight.grad = weight.detach().sin()
+            optimizer.step()
+    """
+    launching.write(tmp_path, "s.py", script)
+    outcome = launching.run(tmp_path, "--tune", "--replay", "always", "--report", "r.json", "s.py")
+    (region,) = json.loads((tmp_path / "r.json").read_text())["regions"]
+    assert region["tuned"] == ["a fused optimizer"] and "with a fused optimizer" in outcome.stderr
