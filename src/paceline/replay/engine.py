@@ -70,6 +70,7 @@ class Engine:
         casts.reset()
         eviction.reset()
         hook_limits.reset()
+        recording.reset()
 
     def call(
         self, kind: str, root: Any, function: Callable[..., Any], args: Any, kwargs: Any

@@ -109,6 +109,11 @@ def is_guarded(code: CodeType) -> bool:
     return any(code in called for called in list(_callees.values()))
 
 
+def reset() -> None:
+    """Every recording so far is void, even one that is yet to be collected."""
+    _callees.clear()
+
+
 def obstacle() -> Refusal | None:
     """Why nothing can be recorded or replayed just now, if so."""
     tracer, monitoring = sys.gettrace(), getattr(sys, "monitoring", None)
