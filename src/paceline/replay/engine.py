@@ -96,8 +96,7 @@ class Engine:
         if slot is None:
             return function(*args, **kwargs)
         if not (self.nested or slot.is_found):
-            self.calls += 1
-            pools.count_call()
+            self.count_call()
         was_running, slot.is_running = slot.is_running, True
         try:
             if self.calls >= self.survey_at and not self.nested:
@@ -105,6 +104,11 @@ class Engine:
             return self._take(slot, caller)
         finally:
             slot.is_running = was_running
+
+    def count_call(self) -> None:
+        """These are the clock by which regions and pools are judged idle."""
+        self.calls += 1
+        pools.count_call()
 
     def _take(self, slot: _Slot, caller: "_Caller") -> Any:
         region = slot.region

@@ -20,10 +20,9 @@ def allocate(
     return compat.over(storage, dtype, skew // dtype.itemsize, shape, stride)
 
 
-def like(tensor: Tensor) -> Tensor:
-    return allocate(
-        tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment(tensor)
-    )
+def like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    home = device or tensor.device
+    return allocate(tensor.shape, tensor.stride(), tensor.dtype, home, misalignment(tensor))
 
 
 def copy(target: Tensor, source: Tensor) -> None:

@@ -168,17 +168,30 @@ def discard(pool: Pool) -> None:
 def has_room(device: int, extra: int = 0, reusing_idle: bool = False) -> bool:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    usable = min(free + torch.cuda.memory_reserved(device), allowed)
+    allocated, reserved = _usage(device)
+    usable = min(free + reserved, allowed)
     pools = (pool for pool in _pools() if not (reusing_idle and pool.is_idle()))
     held = sum(pool.reserved for pool in pools if pool.device == device)
-    return bool(held + torch.cuda.memory_allocated(device) + extra <= _FULLEST * usable)
+    return bool(held + allocated + extra <= _FULLEST * usable)
+
+
+def _usage(device: int) -> tuple[int, int]:
+    """The bytes allocated and reserved. Torch's own functions flatten all statistics for each."""
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
+
+
+def below_peak(device: int) -> int:
+    """The bytes that could be allocated now without raising the process's peak."""
+    drop_cache(device)
+    return torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
 
 
 def drop_cache(device: int) -> None:
     """Return the memory that calls run as written left cached, before a pool takes as much."""
     held = sum(pool.reserved for pool in _pools() if pool.device == device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - held
-    if cached > LARGE // 4:
+    allocated, reserved = _usage(device)
+    if reserved - allocated - held > LARGE // 4:
         empty_cache()
 
 

@@ -25,6 +25,8 @@ class Timing(NamedTuple):
 @contextlib.contextmanager
 def undone(tape: Tape, inputs: Sequence[Any]) -> Iterator[Undo]:
     """Inside, the tape may be run. Its writes and draws are taken back, and no rank sees it."""
+    if tape.gpu is not None:
+        pools.drop_cache(tape.gpu.index)
     undo = Undo(tape, inputs)
     try:
         with collectives.rehearsal():
@@ -41,6 +43,7 @@ def timed(
         if tape.gpu is None:
             return Timing(*_best(lambda: loop.run(tape, inputs), undo, lambda: None), 0)
         device = tape.gpu.index
+        pools.empty_cache()  # which also frees the last trial's pool
         before = torch.cuda.memory_reserved(device)
         outputs = capture.Outputs(len(tape.outputs), False, ())
         options: Any = (outputs, inputs, resident, pools.Pool(device), set(), plan)

@@ -26,10 +26,11 @@ _MOST_LOSSES = 3  # of recordings that had not paid for themselves
 
 
 class _Found(StandIn):
-    def __init__(self, function: FunctionType, encloses: bool) -> None:
+    def __init__(self, function: FunctionType, visit: Visit) -> None:
         self._function = weakref.ref(function, lambda _: self.remove())
         self._is_clip = function is survey.CLIP
-        self._encloses = encloses
+        self._encloses = visit.regions > 0
+        self._has_inner = any(inner.uses_torch for inner in visit.inner.values())
         self._region: FoundRegion | None = None
         self._is_running = self._is_given_up = False
         self._fruitless = self._losses = 0
@@ -69,7 +70,8 @@ class _Found(StandIn):
         is_refused = region.entry.reason is not None and region.entry.replayed <= _PATIENCE
         if is_refused or self._fruitless > _PATIENCE:
             self.give_up()
-            FINDER.look_again()
+            if self._has_inner:
+                FINDER.look_again()
 
     def let_go(self) -> None:
         """Of all that its guards keep alive."""
@@ -108,7 +110,7 @@ class Finder:
         self._survey: Survey | None = None
         self._calls_left = 0
         self._tried: set[CodeType] = set()
-        self._nominees: dict[CodeType, bool] = {}  # whether each calls regions
+        self._nominees: dict[CodeType, Visit] = {}
 
     def start(self) -> None:
         ENGINE.surveyor, ENGINE.survey_at, ENGINE.on_new_model = self._around, 0, self.let_go
@@ -167,17 +169,17 @@ class Finder:
         self._survey.start(sys._getframe())
 
     def _nominate(self, visit: Visit) -> None:
-        self._nominees[visit.code] = visit.regions > 0
+        self._nominees[visit.code] = visit
 
     def _adopt(self) -> None:
         nominees, self._nominees = self._nominees, {}
         self._tried.update(nominees)
         holders = gc.get_referrers(*nominees) if nominees else []
-        for code, encloses in nominees.items():
+        for code, visit in nominees.items():
             functions = [f for f in holders if type(f) is FunctionType and f.__code__ is code]
             is_free = not skipping.names_code(code) and not any(map(vars, functions))
             if is_free and len(functions) <= _MOST_ALIKE and not recording.is_guarded(code):
-                self.found += [_Found(function, encloses) for function in functions]
+                self.found += [_Found(function, visit) for function in functions]
 
 
 FINDER = Finder()

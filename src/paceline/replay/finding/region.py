@@ -56,6 +56,7 @@ class FoundRegion(Region):
     ) -> Any:
         result = super()._replay(call, variant, inputs, sample)
         for entry in self._inner:
+            ENGINE.count_call()
             entry.calls += 1
             entry.replayed += 1
             entry.backend = self.entry.backend

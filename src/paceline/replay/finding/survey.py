@@ -30,6 +30,7 @@ _MOST_EVENTS = 1_000_000  # about a second's delay
 _LEAST_SECONDS = 1.5e-4  # a replay's own cost is about half of this
 # A function that calls models records them anew, which takes some ten times as long as a call.
 _MOST_REGIONS, _LEAST_SHARE, _LEAST_AROUND = 16, 0.03, 2e-3
+_AMPLE_AROUND = 0.05  # whatever the share: a model's first calls take far longer than later ones
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = os.path.dirname(paceline.__file__) + os.sep
@@ -221,7 +222,8 @@ class Survey:
         own = visit.seconds - visit.elsewhere
         if not visit.regions:
             return own >= _LEAST_SECONDS or not self._is_timed
-        least = max(_LEAST_AROUND, _LEAST_SHARE * (visit.elsewhere - visit.setup))
+        share = _LEAST_SHARE * (visit.elsewhere - visit.setup)
+        least = min(max(_LEAST_AROUND, share), _AMPLE_AROUND)
         return visit.loops and (own >= least or not self._is_timed)
 
 

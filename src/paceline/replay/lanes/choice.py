@@ -10,7 +10,8 @@ from paceline.replay.lanes import branches, plan
 from paceline.replay.lanes.plan import Plan
 from paceline.replay.tape import Tape, numbers_first
 
-_WIDTHS = (8, 4, 2)  # the widest that memory allows is tried
+_WIDTHS = (8, 4, 2)
+_NEARLY = 0.8  # fewer lanes that promise this share of the overlap will do: each costs over 20 MB
 _FEWEST_KERNELS = 12
 _PROMISING = 1.07  # by the plan's rough costs
 _SAMPLED_KERNELS = 1000  # a longer tape is judged by its beginning
@@ -33,7 +34,7 @@ class Choice:
             return
         self._is_decided, self._peak = True, self.tape.peak_bytes()
         wide = self._widest()
-        if wide is None or wide.overlap < _PROMISING:
+        if wide is None:
             return
         try:
             if not self._is_timed or self._is_faster(len(wide.peaks), inputs, resident):
@@ -62,10 +63,20 @@ class Choice:
         return not pools.is_much(sum(_joined(peaks, room)) - least, least)
 
     def _widest(self) -> Plan | None:
-        if sum(not op.is_view for op in self.tape.ops) < _FEWEST_KERNELS:
+        tape = self.tape
+        on_host = {slot for slot, v in enumerate(tape.values) if not v or v.device != tape.gpu}
+        if (
+            sum(not op.is_view and on_host.isdisjoint(op.reads) for op in tape.ops)
+            < _FEWEST_KERNELS
+        ):
             return None
-        tape = branches.parted(self.tape)
-        plans = (plan.side_by_side(tape, width) for width in _WIDTHS)
+        sample = branches.parted(tape.beginning(_SAMPLED_KERNELS))
+        overlaps = {width: plan.side_by_side(sample, width).overlap for width in _WIDTHS}
+        if max(overlaps.values()) < _PROMISING:
+            return None
+        enough = min(w for w in _WIDTHS if overlaps[w] >= _NEARLY * max(overlaps.values()))
+        tape = branches.parted(tape)
+        plans = (plan.side_by_side(tape, width) for width in _WIDTHS if width <= enough)
         return next((each for each in plans if self._fits(each.peaks, ())), None)
 
     def _is_faster(self, width: int, inputs: Sequence[Any], resident: Sequence[bool]) -> bool:

@@ -18,6 +18,7 @@ _LAUNCH_SECONDS, _BYTES_A_SECOND = 3e-6, 1.5e12
 _HELD_BACK = 48 << 20  # bytes that are dead, and that a lane has not yet freed
 # cuBLAS takes a workspace of up to 32 MiB for each stream that calls it.
 _BLAS_LANES = 3
+_HEAVY_SECONDS, _HEAVY_LANES = 2e-5, 2  # such a kernel fills the GPU, and its lane's memory
 _BLAS = frozenset("mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation".split())
 
 
@@ -72,6 +73,7 @@ class _Planner:
         self._clock: dict[int, list[int]] = {}
         self._end: dict[int, float] = {-1: 0.0}
         self._tail = [-1] * width
+        self._cost = 0.0  # of the operation being placed
         self._home = dict.fromkeys(self._memory.given, 0)  # the lane that allocated each block
         self._users: dict[int, dict[int, int]] = collections.defaultdict(dict)  # last, by lane
         self._dead: list[list[int]] = [[] for _ in range(width)]
@@ -84,8 +86,9 @@ class _Planner:
         for index, after in enumerate(self._memory.dependencies()):
             step, op = None, tape.ops[index]
             if not op.is_view:
-                work += (cost := seconds(tape, op))
-                step = self._place(index, choose(index, after), after, cost)
+                self._cost = seconds(tape, op)
+                work += self._cost
+                step = self._place(index, choose(index, after), after)
             steps.append(step)
             for block in dying[index]:
                 self._dead[self._home[block]].append(block)
@@ -93,8 +96,8 @@ class _Planner:
 
     def least_delaying(self, index: int, after: set[int]) -> int:
         """A lane whose work it has to follow anyway, or else the one that is free soonest."""
-        is_blas = self._tape.ops[index].name in _BLAS
-        lanes = range(min(self._width, _BLAS_LANES) if is_blas else self._width)
+        most = _BLAS_LANES if self._tape.ops[index].name in _BLAS else self._width
+        lanes = range(min(self._width, _HEAVY_LANES if self._cost > _HEAVY_SECONDS else most))
         ends = [self._end[tail] for tail in self._tail]
         if direct := [lane for lane in lanes if self._tail[lane] in after]:
             return max(direct, key=ends.__getitem__)
@@ -114,7 +117,7 @@ class _Planner:
         clocks = [self._clock[index] for index in indices if index >= 0]
         return list(map(max, zip([-1] * self._width, *clocks, strict=True)))
 
-    def _place(self, index: int, lane: int, after: set[int], cost: float) -> Step:
+    def _place(self, index: int, lane: int, after: set[int]) -> Step:
         op, tail = self._tape.ops[index], self._tail[lane]
         excess = sum(map(self._bytes, self._dead[lane])) - _HELD_BACK
         for block in self._dead[lane]:
@@ -131,7 +134,7 @@ class _Planner:
 
         known[lane] = self._tail[lane] = index
         self._lane[index], self._clock[index] = lane, known
-        self._end[index] = cost + max(self._end[earlier] for earlier in (tail, *waits))
+        self._end[index] = self._cost + max(self._end[earlier] for earlier in (tail, *waits))
         self._home.update(dict.fromkeys(self._memory.made_by(op), lane))
         for block in self._memory.blocks((*op.reads, *op.outs)):
             self._users[block][lane] = index

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.replay.backends import copies, loop
+from paceline.replay.backends import copies, loop, pools
 from paceline.replay.tape import Op, Tape
+from paceline.replay.tuning import norms
 
 Candidate = Callable[[Sequence[Any]], Sequence[Tensor]]
 _ROUNDINGS = 4  # an error of this many in the last place is no sign of anything
 _OWN_REFERENCE = 1024  # the same, where the original's error cannot be measured
 _FAR = 0.1
+_SLICE = 1 << 21  # elements
 
 
 class Error(NamedTuple):
@@ -33,13 +35,23 @@ def errors(piece: Tape, inputs: Sequence[Any], candidate: Candidate) -> list[Err
     """For each output and each input that `piece` writes. The `inputs` stay as they are."""
     original = _results(piece, inputs, lambda items: loop.run(piece, items))
     other = _results(piece, inputs, candidate)
+    device = _reference_device(piece)
     try:
         with _without_search():
-            wide = replace(piece, ops=tuple(map(_widened, piece.ops)))
-            exact = _results(piece, list(map(_double, inputs)), lambda x: loop.run(wide, x))
+            wide = replace(piece, ops=tuple(_widened(op, device) for op in piece.ops))
+            items = [_double(item, device) for item in inputs]
+            exact = _results(piece, items, lambda x: loop.run(wide, x))
     except Exception:  # such as an operation that is only for half precision
         exact = original
     return list(map(error, original, other, exact))
+
+
+def _reference_device(piece: Tape) -> torch.device:
+    """The host, where float64 would raise the GPU's peak memory by much."""
+    needed = 8 * sum(math.prod(value.shape) for value in piece.values if value)
+    if piece.gpu is not None and needed <= pools.LARGE + pools.below_peak(piece.gpu.index):
+        return piece.gpu
+    return torch.device("cpu")
 
 
 def _results(piece: Tape, inputs: Sequence[Any], run: Candidate) -> list[Tensor]:
@@ -50,16 +62,24 @@ def _results(piece: Tape, inputs: Sequence[Any], run: Candidate) -> list[Tensor]
     return [*run(items), *(items[position] for position in piece.written)]
 
 
-def _double(item: Any) -> Any:
-    return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
+def _double(item: Any, device: torch.device) -> Any:
+    if not isinstance(item, Tensor):
+        return item
+    moved = item if item.device == device else copies.like(item, device)
+    if moved is not item:
+        copies.copy(moved, item)
+    return moved.double() if item.is_floating_point() else moved
 
 
-def _widened(op: Op) -> Op:
+def _widened(op: Op, device: torch.device) -> Op:
     def wide(item: Any) -> Any:
+        if isinstance(item, torch.device):
+            return device
         return torch.float64 if isinstance(item, torch.dtype) and item.is_floating_point else item
 
     kwargs = {name: wide(item) for name, item in op.kwargs.items()}
-    return replace(op, args=tuple(map(wide, op.args)), kwargs=kwargs)
+    func = op.func if device.type == "cuda" else norms.portable(op)
+    return replace(op, func=func, args=tuple(map(wide, op.args)), kwargs=kwargs)
 
 
 @contextlib.contextmanager
@@ -79,12 +99,25 @@ def error(original: Tensor, other: Tensor, exact: Tensor) -> Error:
         return Error(0.0, 0.0 if torch.equal(original, other) else math.inf, 0.0)
     is_own = exact is original or original.dtype is torch.float64 or exact.shape != original.shape
     floor = torch.finfo(original.dtype).eps * (_OWN_REFERENCE if is_own else _ROUNDINGS)
-    exact = original.double() if is_own else exact
-    valid = original.isfinite() & exact.isfinite()  # a scaled loss overflows now and then
-    parts = (exact, original - exact, other - exact)
-    size, *gaps = (float(torch.where(valid, part, 0).norm()) for part in parts)
+    squares = [0.0] * 3
+    for ours, theirs, true in _slices(original, other, original if is_own else exact):
+        valid = ours.isfinite() & true.isfinite()  # a scaled loss overflows now and then
+        for index, part in enumerate((true, ours - true, theirs - true)):
+            squares[index] += _squared_norm(part, valid)
+    size, *gaps = map(math.sqrt, squares)
     first, second = (gap / (size or 1) if gap == gap else math.inf for gap in gaps)
     return Error(first, second, min(floor, _FAR / 4))
+
+
+def _slices(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """In float64 on the first one's device, and so a little at a time."""
+    count = -(-tensors[0].numel() // _SLICE) or 1
+    for parts in zip(*(torch.atleast_1d(t).chunk(count) for t in tensors), strict=True):
+        yield [part.to(tensors[0].device, torch.float64) for part in parts]
+
+
+def _squared_norm(tensor: Tensor, valid: Tensor) -> float:
+    return float(torch.where(valid, tensor, 0).square().sum())
 
 
 def are_near(original: Sequence[Any], other: Sequence[Any]) -> bool:
@@ -96,7 +129,8 @@ def are_near(original: Sequence[Any], other: Sequence[Any]) -> bool:
         if (first.shape, first.stride()) != (second.shape, second.stride()):
             return False
         if first.is_floating_point():
-            valid = first.isfinite() & second.isfinite()
-            size += float(torch.where(valid, first, 0).double().norm()) ** 2
-            gap += float(torch.where(valid, first - second, 0).double().norm()) ** 2
+            for ours, theirs in _slices(first, second):
+                valid = ours.isfinite() & theirs.isfinite()
+                size += _squared_norm(ours, valid)
+                gap += _squared_norm(ours - theirs, valid)
     return gap <= _FAR**2 * size

@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from paceline.replay import compat
 from paceline.replay.backends import copies
 from paceline.replay.tape import Op, Tape, Value
+from paceline.replay.tuning import norms
 
-aten = torch.ops.aten
 _OPTIONS = {
     "emulate_precision_casts": True,  # or it would keep half-precision temporaries in float32
     "joint_graph_constant_folding": False,  # which takes `x * 0` to be zero
@@ -78,7 +78,7 @@ def _as_recorded(tensor: Tensor, value: Value) -> Tensor:
 
 
 def _traceable(piece: Tape) -> Callable[..., list[Tensor]]:
-    ops = [replace(op, func=_DECLARED.get(op.name, op.func)) for op in piece.ops]
+    ops = [replace(op, func=norms.portable(op)) for op in piece.ops]
 
     def run(*inputs: Tensor) -> list[Tensor]:
         env = piece.environment(inputs)
@@ -97,35 +97,6 @@ def _lay_out(op: Op, piece: Tape, env: list[Any]) -> None:
             tensor, value = env[slot], piece.tensor(slot)
             if tensor.shape == value.shape and not _lies_as(tensor, value):
                 env[slot] = tensor.new_empty_strided(value.shape, value.stride).copy_(tensor)
-
-
-def _batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: float
-) -> Any:
-    """By the operations whose schemas say that they write the running statistics."""
-    if not training:
-        return compat.BATCH_NORM_EVAL(x, weight, bias, mean, var, *rest)
-    if mean is None:
-        return compat.BATCH_NORM.no_stats(x, weight, bias, True, *rest)
-    return compat.BATCH_NORM.default(x, weight, bias, mean, var, True, *rest)
-
-
-def _cudnn_batch_norm(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    result, *saved = _batch_norm(x, weight, *rest)
-    saved = saved if rest[3] else [weight.new_zeros(0), weight.new_zeros(0)]
-    return [result, *saved, x.new_zeros(0, dtype=torch.uint8)]
-
-
-def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, *rest: Any) -> Any:
-    *tensors, eps, _ = rest
-    return aten.native_batch_norm_backward.default(grad, x, *tensors, True, eps, [True] * 3)
-
-
-_DECLARED: dict[str, Callable[..., Any]] = {
-    "native_batch_norm": _batch_norm,
-    "cudnn_batch_norm": _cudnn_batch_norm,
-    "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
-}
 
 
 @contextlib.contextmanager

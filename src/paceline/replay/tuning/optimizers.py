@@ -24,6 +24,10 @@ Update = Callable[..., None]
 _SAMPLE_BYTES = 32 << 20
 _RUNS, _MARGIN, _WORSE = 3, 1.05, 2.0
 
+# On a GPU the fused Adam rounds its betas to float32, which moves `1 - beta2` by 1.3e-5 for 0.999.
+# Its correction of the bias uses the same betas, so the weights do not show that.
+_STATE_ERROR = 1e-4
+
 _verdicts: dict[Hashable, bool] = {}
 
 
@@ -130,7 +134,8 @@ def _judge(
             for update, given in runs:
                 update(*given, **options)
             joined = ([_joined(part) for part in given if part] for _, given in runs)
-            if not all(error.is_within(_WORSE) for error in map(accuracy.error, *joined)):
+            weights, *others = map(accuracy.error, *joined)
+            if not weights.is_within(_WORSE) or any(e.candidate > _STATE_ERROR for e in others):
                 return False
             return _is_faster(runs[:2], options, name)
         except Exception:  # as for a device or an option that the fused kernels lack
