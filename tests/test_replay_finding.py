@@ -14,7 +14,7 @@ from replaying import Net, batch, compare, enabled, entry, on_each_device
 from torch import nn
 
 from paceline.replay import ledger
-from paceline.replay.finding import stand_in
+from paceline.replay.finding import stand_in, survey
 from paceline.report.summary import summarize
 
 STEPS = 24
@@ -135,6 +135,16 @@ def test_the_callees_of_a_refused_function_get_their_turn():
 def test_a_later_phase_is_surveyed_too():
     after = lambda step, model, average: blend(average, model) if step > 100 else None  # noqa: E731
     compare(lambda d: loop(d, after, steps=300), "cpu", "blend")
+
+
+def test_a_long_survey_ends_between_steps_and_so_finds_the_outermost_function(monkeypatch):
+    def chores(model, average):
+        blend(average, model)
+        return [p.detach().norm() for _ in range(50) for p in average.parameters()]
+
+    monkeypatch.setattr(survey, "_ENOUGH_EVENTS", 1000)
+    compare(lambda d: loop(d, lambda _, m, a: chores(m, a)), "cpu", "chores")
+    assert found() == {"chores"}
 
 
 def test_a_skipped_function_is_not_touched():

@@ -1,6 +1,7 @@
 """Which memory each slot of a tape lies in, and so which operations must keep their order."""
 
 import collections
+import re
 from collections.abc import Hashable, Iterable
 
 import torch
@@ -9,7 +10,7 @@ from paceline.replay.tape import Op, Tape
 
 _SPLIT = torch.ops.aten.split_with_sizes.default
 # Their libraries keep scratch memory or state of their own, which no slot stands for.
-_SHARE_A_HANDLE = ("linalg", "fft", "cholesky", "lu_", "triangular", "geqrf", "ormqr", "sparse")
+_SHARE_A_HANDLE = re.compile("linalg|fft|cholesky|lu_|triangular|geqrf|ormqr|sparse")
 _HANDLE = "handle"
 
 
@@ -65,7 +66,7 @@ class Memory:
             if op.is_view:
                 continue
             read, written = self.cells(op.reads), self.cells((*op.writes, *op.outs))
-            if any(word in op.name for word in _SHARE_A_HANDLE):
+            if _SHARE_A_HANDLE.search(op.name):
                 written.add(_HANDLE)
             found[index].update(writer[cell] for cell in read | written if cell in writer)
             for cell in written:

@@ -15,7 +15,7 @@ from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.finding import survey
 from paceline.replay.finding.region import FoundRegion
-from paceline.replay.finding.stand_in import StandIn
+from paceline.replay.finding.stand_in import StandIn, functions_with
 from paceline.replay.finding.survey import Survey, Visit
 
 # All in calls of outermost regions. A later survey finds what a later phase of the script calls.
@@ -174,9 +174,9 @@ class Finder:
     def _adopt(self) -> None:
         nominees, self._nominees = self._nominees, {}
         self._tried.update(nominees)
-        holders = gc.get_referrers(*nominees) if nominees else []
+        holders = functions_with(nominees)
         for code, visit in nominees.items():
-            functions = [f for f in holders if type(f) is FunctionType and f.__code__ is code]
+            functions = [f for f in holders if f.__code__ is code]
             is_free = not skipping.names_code(code) and not any(map(vars, functions))
             if is_free and len(functions) <= _MOST_ALIKE and not recording.is_guarded(code):
                 self.found += [_Found(function, visit) for function in functions]

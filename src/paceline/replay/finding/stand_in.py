@@ -5,8 +5,11 @@ still pickles. The new code has the same parameters, so Python applies the same 
 the same errors. One more parameter, which only has a default, says where calls go.
 """
 
+import gc
 import inspect
 import sys
+import weakref
+from collections.abc import Collection
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -26,6 +29,15 @@ def outer({free}):
 """
 
 
+_originals: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+
+
+def functions_with(codes: Collection[CodeType]) -> list[FunctionType]:
+    """Those of the script, without the copies that stand-ins have made."""
+    holders = gc.get_referrers(*codes) if codes else []
+    return [f for f in holders if type(f) is FunctionType and f not in _originals]
+
+
 class StandIn:
     """A subclass says what to do with a call. `original` does what the function did."""
 
@@ -36,6 +48,7 @@ class StandIn:
         )
         self.original.__kwdefaults__ = function.__kwdefaults__
         self.original.__qualname__ = function.__qualname__
+        _originals.add(self.original)
         self._code = _forwarding(code)
         function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), _TARGET: self}
         vars(function)["__wrapped__"] = self.original  # which `inspect` follows

@@ -26,7 +26,9 @@ from paceline.replay.refusal import is_users
 
 CLIP: Any = inspect.unwrap(torch.nn.utils.clip_grad_norm_)
 
-_MOST_EVENTS = 1_000_000  # about a second's delay
+# A million events are about a second's delay. With enough, a survey ends at an optimizer's step,
+# since the call that it broke off anywhere else might have been worth more than its callees.
+_ENOUGH_EVENTS, _MOST_EVENTS = 1_000_000, 4_000_000
 _LEAST_SECONDS = 1.5e-4  # a replay's own cost is about half of this
 # A function that calls models records them anew, which takes some ten times as long as a call.
 _MOST_REGIONS, _LEAST_SHARE, _LEAST_AROUND = 16, 0.03, 2e-3
@@ -91,7 +93,7 @@ class Survey:
         self._nominate, self._spent, self._is_timed = nominate, spent, is_timed
         self._stack: list[tuple[FrameType, Visit]] = []
         self._hidden: tuple[FrameType, float] | None = None  # nothing beneath it counts
-        self._events_left = _MOST_EVENTS
+        self._events = 0
         self.is_over = False
         self.is_paused = True
 
@@ -119,7 +121,9 @@ class Survey:
         try:
             yield
         finally:
-            if is_shunned:
+            if is_shunned and self.was_cut_short():
+                self.stop()
+            elif is_shunned:
                 self._shun()
             elif self._hidden is None:
                 self._note_region(time.perf_counter() - begun)
@@ -145,9 +149,9 @@ class Survey:
             self._shun(too_many)
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
-        self._events_left -= 1
+        self._events += 1
         try:
-            if self._events_left < 0 or self.is_over:
+            if self._events > _MOST_EVENTS or self.is_over:
                 self.stop()
             elif self._hidden is None:
                 self._follow(frame, event, arg)
@@ -159,7 +163,7 @@ class Survey:
             self.is_over = True
 
     def was_cut_short(self) -> bool:
-        return self._events_left < 0
+        return self._events > _ENOUGH_EVENTS
 
     def _follow(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":

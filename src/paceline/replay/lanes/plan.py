@@ -74,15 +74,20 @@ class _Planner:
         self._end: dict[int, float] = {-1: 0.0}
         self._tail = [-1] * width
         self._cost = 0.0  # of the operation being placed
-        self._home = dict.fromkeys(self._memory.given, 0)  # the lane that allocated each block
+        self._home: dict[int, int] = {}  # the lane that allocated each block
         self._users: dict[int, dict[int, int]] = collections.defaultdict(dict)  # last, by lane
         self._dead: list[list[int]] = [[] for _ in range(width)]
+        # Inputs take none of a lane's bytes, and are simply held to the end.
+        self._bytes = {
+            b: tape.tensor(b).nbytes for op in tape.ops for b in self._memory.made_by(op)
+        }
 
     def plan(self, choose: Callable[[int, set[int]], int]) -> Plan:
         tape, steps, work = self._tape, [], 0.0
         dying = collections.defaultdict(list)
         for block, index in self._memory.last_uses().items():
-            dying[index].append(block)
+            if self._bytes.get(block):
+                dying[index].append(block)
         for index, after in enumerate(self._memory.dependencies()):
             step, op = None, tape.ops[index]
             if not op.is_view:
@@ -108,10 +113,10 @@ class _Planner:
         return min(lanes, key=ends.__getitem__)
 
     def new_bytes(self, index: int) -> int:
-        return sum(map(self._bytes, self._memory.made_by(self._tape.ops[index])))
+        return self._total(self._memory.made_by(self._tape.ops[index]))
 
-    def _bytes(self, block: int) -> int:
-        return 0 if block in self._memory.given else self._tape.tensor(block).nbytes
+    def _total(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._bytes.__getitem__, blocks))
 
     def _merged(self, indices: Iterable[int]) -> list[int]:
         clocks = [self._clock[index] for index in indices if index >= 0]
@@ -119,12 +124,12 @@ class _Planner:
 
     def _place(self, index: int, lane: int, after: set[int]) -> Step:
         op, tail = self._tape.ops[index], self._tail[lane]
-        excess = sum(map(self._bytes, self._dead[lane])) - _HELD_BACK
+        excess = self._total(self._dead[lane]) - _HELD_BACK
         for block in self._dead[lane]:
             if excess <= 0:
                 break
             after.update(self._users[block].values())
-            excess -= self._bytes(block)
+            excess -= self._bytes[block]
         waits, known = [], self._merged([tail])
         for earlier in sorted(after, reverse=True):
             if earlier > known[self._lane[earlier]]:
@@ -146,9 +151,12 @@ class _Planner:
         freed: list[int] = []
         kept: list[int] = []
         for block in self._dead[lane]:
-            is_done = all(user <= known[on] for on, user in self._users[block].items())
-            (freed if is_done and self._bytes(block) else kept).append(block)
-        # Inputs take none of the lane's bytes, and are simply held to the end.
-        self._dead[lane] = [block for block in kept if self._bytes(block)]
-        self.live[lane] -= sum(map(self._bytes, freed))
+            for on, user in self._users[block].items():
+                if user > known[on]:
+                    kept.append(block)
+                    break
+            else:
+                freed.append(block)
+        self._dead[lane] = kept
+        self.live[lane] -= self._total(freed)
         return tuple(freed)
