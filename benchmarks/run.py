@@ -30,7 +30,7 @@ def parse():
     add("--json", type=Path, metavar="FILE", help="rewritten after every measurement")
     add("--time-limit", type=float, default=180, metavar="S", help="a run, tuning aside (180)")
     add("--tune-budget", type=float, metavar="S", help="passed to Paceline with --tune")
-    add("--caches", type=Path, metavar="FOLDER", help="keep what tuning leaves in this new folder")
+    add("--caches", type=Path, metavar="FOLDER", help="where tune leaves, and tuned finds, them")
     add("--replay", choices=("auto", "always", "off"), default="auto", help="Paceline's mode")
     add("--size", choices=("full", "tiny"), default="full")
     add("--device-ids", default="0", help="GPUs to use, such as 0,1 or 0,0,0,0")
@@ -50,9 +50,10 @@ def parse():
             parser.error(f"--{name} must be at least {least}")
     if options.long and "paceline" not in columns:
         parser.error("--long needs the paceline column to compare with")
-    if TUNED in columns and TUNE not in columns:
-        parser.error("the tuned column needs the tune column to fill its caches")
-    if options.caches and options.caches.exists():
+    has_caches = options.caches is not None and options.caches.exists()
+    if TUNED in columns and TUNE not in columns and not has_caches:
+        parser.error("the tuned column needs the tune column, or the --caches that it filled")
+    if TUNE in columns and has_caches:
         parser.error(f"{options.caches} exists, and a first tuning needs empty caches")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"no folder {options.json.parent} to write {options.json.name} in")

@@ -247,7 +247,7 @@ def test_a_tiny_run_prints_and_saves_every_column(tmp_path):
         (["--jobs", "0"], "--jobs must be at least 1"),
         (["--long", "--columns", "plain"], "--long needs the paceline column"),
         (["--columns", "plain,tuned"], "the tuned column needs the tune column"),
-        (["--caches", "."], "a first tuning needs empty caches"),
+        (["--columns", "tune", "--caches", "."], "a first tuning needs empty caches"),
     ],
 )
 def test_a_bad_option_is_named(arguments, message):

@@ -15,6 +15,8 @@ from torch import nn
 
 from paceline.replay import ledger
 from paceline.replay.finding import stand_in, survey
+from paceline.replay.finding.finder import FINDER
+from paceline.replay.tuning import budget
 from paceline.report.summary import summarize
 
 STEPS = 24
@@ -195,7 +197,7 @@ def test_a_stand_in_passes_on_every_kind_of_parameter():
 
 
 @pytest.mark.parametrize(
-    "tidy", [gc.collect, lambda: torch.cuda.empty_cache(), lambda: Net()(batch("cpu"))]
+    "tidy", [lambda: gc.collect(), lambda: torch.cuda.empty_cache(), lambda: Net()(batch("cpu"))]
 )
 def test_a_model_that_only_a_found_function_knows_is_freed(tidy):
     with enabled():
@@ -206,6 +208,27 @@ def test_a_model_that_only_a_found_function_knows_is_freed(tidy):
         gc.collect()
         gc.callbacks[:] = callbacks
         assert gone() is None
+
+
+def test_collections_that_the_script_did_not_ask_for_cost_no_recording():
+    def __after(step, model, average):  # a name that is never nominated
+        blend(average, model)
+        FINDER._on_collection("start", {"generation": 2})
+        with budget.spending():
+            torch.cuda.empty_cache()
+
+    with enabled():
+        loop("cpu", __after)
+    assert entry("blend").replayed >= STEPS // 2
+
+
+def test_a_function_that_only_asks_about_the_gpu_is_not_tried():
+    def waits():
+        return torch.cuda.is_available()
+
+    with enabled():
+        loop("cpu", lambda *_: waits())
+    assert not any("waits" in e.name for e in ledger.entries())
 
 
 def test_the_scripts_own_profiler_is_left_in_place():

@@ -9,11 +9,13 @@ import pytest
 import torch
 from replaying import assert_same, compare, enabled, entry, fresh, on_each_device
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import paceline
 from paceline.replay import ledger
+from paceline.replay.autograd import saved
 from paceline.replay.backends import loop, trial
-from paceline.replay.tuning import fusing, kernels, store, tuner
+from paceline.replay.tuning import fusing, kernels, layouts, store, tuner
 
 ROUNDING = 1e-9
 
@@ -123,6 +125,26 @@ def test_backward_passes_first_met_after_tuning_see_the_usual_layouts(device, un
 
     tuned(scenario, device)
     assert tuner.CHANNELS_LAST in entry("Residual").tuned
+
+
+def test_a_first_backward_pass_holds_few_copies_of_the_activations(uncompiled, monkeypatch):
+    copies, alive = [], []
+
+    def copy(tensor, stride):
+        made = layouts.with_stride(tensor, stride)
+        if made is not tensor:
+            copies.append(StorageWeakRef(made.untyped_storage()))
+            alive.append(sum(not each.expired() for each in copies))
+        return made
+
+    monkeypatch.setattr(saved, "with_stride", copy)
+    with enabled(tune=600):
+        model = Residual(blocks=12)
+        for step in range(6):
+            loss = model(images("cpu"))[0].sum()
+            if step >= 4:
+                loss.backward()
+    assert len(copies) >= 24 and max(alive) <= 4
 
 
 @on_each_device

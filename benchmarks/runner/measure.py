@@ -75,7 +75,7 @@ def submit(pool, case, options, has_gpu, caches):
 
     def start_cached():
         # A pool takes its work in order, so the run waited for here has already begun.
-        if runs[TUNE].result()["status"] == "ok":
+        if TUNE not in runs or runs[TUNE].result()["status"] == "ok":
             return measure(case, TUNED, options, has_gpu, caches)
         cause = "the first tuning did not finish"
         return {"case": case.name, "variant": TUNED, "status": "not run", "cause": cause}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 MODES = ("auto", "always", "off")
 MOST_REPLICAS = 64
-TUNE_SECONDS = 120.0
+TUNE_SECONDS = 100.0
 
 
 @dataclass(frozen=True)

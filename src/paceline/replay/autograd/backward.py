@@ -126,19 +126,26 @@ def _derive(
         for seed in seeds:
             _add_input(recorder, seed)
     supplied: dict[Saved, Tensor] = {}
+    used: list[Saved] = []
     saved: list[Tensor] = []
     slots: list[int | None] = []
     depth = len(call.orders)
 
     def supply(which: Saved) -> Tensor:
-        if which not in supplied:
-            (tensor,) = call.tensors([which])
-            call.orders[which[0]].check(which[1])
-            with recorder.paused():
-                supplied[which] = call.orders[which[0]].as_recorded(which[1], tensor).detach()
-                if record:
-                    _add_input(recorder, supplied[which])
-        return supplied[which]
+        if which in supplied:
+            return supplied[which]
+        (tensor,) = call.tensors([which])
+        call.orders[which[0]].check(which[1])
+        with recorder.paused():
+            usual = call.orders[which[0]].as_recorded(which[1], tensor)
+            alias = usual.detach()
+            if record:
+                _add_input(recorder, alias)
+        used.append(which)
+        # Copies in another layout would double the activations, so each use gets its own.
+        if usual is tensor or create_graph:
+            supplied[which] = alias
+        return alias
 
     call.check(())
     remaining = iter(seeds)
@@ -171,7 +178,7 @@ def _derive(
         # AccumulateGrad adopts a tensor that nothing else refers to, so an alias must not get out.
         originals = {id(seed): grad for seed, grad in zip(seeds, given, strict=True)}
         outputs = [originals.get(id(output), output) for output in outputs]
-    made = _Pass(runner, Feed(list(supplied)), layout, joint, Visible(tape, len(outputs)))
+    made = _Pass(runner, Feed(used), layout, joint, Visible(tape, len(outputs)))
     return made, outputs, Kept([tensor.detach() for tensor in saved])
 
 

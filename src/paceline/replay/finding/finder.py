@@ -17,6 +17,7 @@ from paceline.replay.finding import survey
 from paceline.replay.finding.region import FoundRegion
 from paceline.replay.finding.stand_in import StandIn, functions_with
 from paceline.replay.finding.survey import Survey, Visit
+from paceline.replay.tuning import budget
 
 # All in calls of outermost regions. A later survey finds what a later phase of the script calls.
 _SURVEY_CALLS, _SECOND_SURVEY, _GROWTH = 48, 512, 8
@@ -133,13 +134,15 @@ class Finder:
 
     def let_go(self) -> None:
         """The script may be done with a model that only a function's guards still hold."""
-        for each in list(self.found):
-            each.let_go()
+        if not budget.is_being_spent():  # or else it is the compiler that tidies up
+            for each in list(self.found):
+                each.let_go()
 
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start" and info["generation"] == 2 and not pools.capturing:
-            is_asked_for = gc.get_count()[0] <= gc.get_threshold()[0] or not gc.isenabled()
-            if is_asked_for:
+            # Nothing else tells `gc.collect()` from a collection that Python began by itself.
+            caller = sys._getframe().f_back
+            if caller is not None and "collect" in caller.f_code.co_names:
                 self.let_go()
 
     def _around(self, kind: str, run: Callable[[], Any]) -> Any:

@@ -39,6 +39,7 @@ _PACKAGE = os.path.dirname(paceline.__file__) + os.sep
 _SHUNNED_FILES = tuple(
     os.path.join(_TORCH, *parts, "") for parts in (["utils", "data"], ["nn", "parallel"], ["optim"])
 )
+_FILES_ELSEWHERE = ("<frozen importlib", os.path.join(_TORCH, "cuda", ""))
 _SHUNNED_NATIVES = frozenset(map(id, (print, open, input, warnings.warn, sys._getframe)))
 _OWN, _SHUNNED, _ELSEWHERE, _IN_TORCH, _OTHER = range(5)
 
@@ -51,7 +52,7 @@ class Visit:
     begun: float
     setup: float  # the seconds that Paceline had spent on set-up by then
     seconds: float = 0.0
-    elsewhere: float = 0.0  # of those, in regions, backward passes and imports
+    elsewhere: float = 0.0  # of those, in regions, backward passes, imports and waits
     regions: int = 0
     uses_torch: bool = False
     loops: bool = False
@@ -63,7 +64,7 @@ class Visit:
 def _role(code: CodeType, filename: str) -> int:
     if code is CLIP.__code__:
         return _OWN
-    if code is torch.autograd.grad.__code__ or filename.startswith("<frozen importlib"):
+    if code is torch.autograd.grad.__code__ or filename.startswith(_FILES_ELSEWHERE):
         return _ELSEWHERE
     # Hooks on gradient accumulators, such as DDP's, cannot be guarded.
     if code is torch.autograd.backward.__code__ or filename.startswith(_SHUNNED_FILES):

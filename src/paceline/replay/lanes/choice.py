@@ -17,6 +17,7 @@ _PROMISING = 1.07  # by the plan's rough costs
 _SAMPLED_KERNELS = 1000  # a longer tape is judged by its beginning
 _MARGIN = 1.03
 _MOST_UNDONE = 256 << 20
+_SPARE, _SHARE = 128 << 20, 0.25  # the memory that lanes may add to a tape's
 
 
 class Choice:
@@ -77,7 +78,10 @@ class Choice:
         enough = min(w for w in _WIDTHS if overlaps[w] >= _NEARLY * max(overlaps.values()))
         tape = branches.parted(tape)
         plans = (plan.side_by_side(tape, width) for width in _WIDTHS if width <= enough)
-        return next((each for each in plans if self._fits(each.peaks, ())), None)
+        return next((each for each in plans if self._is_lean(sum(each.peaks) - self._peak)), None)
+
+    def _is_lean(self, extra: int) -> bool:
+        return extra <= _SPARE + _SHARE * self._peak
 
     def _is_faster(self, width: int, inputs: Sequence[Any], resident: Sequence[bool]) -> bool:
         sample = guesses.before_any(self.tape).beginning(_SAMPLED_KERNELS)
@@ -86,7 +90,7 @@ class Choice:
         wide = plan.side_by_side(branches.parted(sample), width)
         alone = trial.timed(sample, inputs, resident)
         together = trial.timed(wide.tape, inputs, resident, wide)
-        is_lean = not pools.is_much(together.reserved - alone.reserved, self._peak)
+        is_lean = self._is_lean(together.reserved - alone.reserved)
         return is_lean and together.seconds * _MARGIN < alone.seconds
 
 

@@ -33,6 +33,10 @@ def left() -> float:
     return total() - spent()
 
 
+def is_being_spent() -> bool:
+    return _begun is not None
+
+
 @contextlib.contextmanager
 def spending() -> Iterator[None]:
     global _spent, _begun

@@ -17,7 +17,7 @@ from paceline.replay.tuning.fusing import Fusion
 
 CHANNELS_LAST, FUSED = "channels-last", "compiled kernels"
 _SAMPLED_KERNELS = 4000  # a longer tape's layout is chosen by its beginning
-_MARGIN = 1.05
+_MARGIN = 1.1  # checking the new layout is slow, and lanes win back some of the difference
 _WORSE = 1.7  # over all kernels of a pass, so that forward and backward together stay within two
 # Of the time that is left. A forward pass leaves more, since its backward pass comes next.
 _FORWARD_SHARE, _SHARE = 0.4, 0.65
