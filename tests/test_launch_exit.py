@@ -31,6 +31,18 @@ def test_ending(tmp_path, ending, status):
     assert json.loads((tmp_path / "r.json").read_text())["regions"][0]["name"] == "Net"
 
 
+def test_a_model_that_outlives_pacelines_modules_dies_quietly(tmp_path):
+    script = """
+        import sys, torch
+        model = torch.nn.Linear(2, 2)
+        model(torch.ones(2))
+        sys.kept = list(sys.modules.values())  # as dill does; Python then empties each module
+        """
+    write(tmp_path, "job.py", script)
+    outcome = run(tmp_path, "job.py")
+    assert outcome.status == 0 and "Exception" not in outcome.stderr
+
+
 def test_ctrl_c_kills_by_sigint_after_the_summary(tmp_path):
     write(tmp_path, "job.py", ONE_REGION, "print('ready', flush=True)\nwhile True: pass\n")
     process = subprocess.Popen(

@@ -3,9 +3,12 @@
 import copy
 import gc
 import inspect
+import marshal
 import pickle
 import sys
 import traceback
+import types
+import warnings
 import weakref
 
 import pytest
@@ -194,6 +197,49 @@ def test_a_stand_in_passes_on_every_kind_of_parameter():
     assert function(1, c=5) == ("via", closure()(1, c=5))
     arguments = {"c": 0, "a": 7, "self": 8}
     assert function(1, 2, 3, **arguments) == ("via", closure()(1, 2, 3, **arguments))
+
+
+def test_copies_of_a_function_with_a_stand_in_use_their_own_globals_and_cells():
+    first, second = 1, 10
+
+    def function(a, *, b=100):
+        return a + b + first - second + STEPS
+
+    class Echo(stand_in.StandIn):
+        def call(self, /, *args, **kwargs):
+            return "via", self.original(*args, **kwargs)
+
+    Echo(function)
+    function.__kwdefaults__ = {"b": 200}
+    assert function(0) == ("via", 191 + STEPS)
+    code, cells = marshal.loads(marshal.dumps(function.__code__)), function.__closure__
+    assert types.FunctionType(code, {"STEPS": 0}, closure=cells)(0, b=0) == -9
+    assert types.FunctionType(code, globals(), closure=cells[::-1])(0, b=0) == 9 + STEPS
+
+
+def test_a_function_that_names_its_caller_is_left_alone():
+    def check(model, complains):
+        if complains:
+            warnings.warn("large", stacklevel=2)
+        return sum(p.detach().square().sum() for p in model.parameters())
+
+    with enabled(), pytest.warns(UserWarning, match="large") as caught:
+        loop("cpu", lambda step, model, _: check(model, step == STEPS - 1))
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_model_that_later_calls_a_found_function_is_replayed():
+    class Critic(nn.Linear):
+        def forward(self, x):
+            return focal(super().forward(x), target)
+
+    def scenario(device):
+        critic = Critic(4, 3)
+        late = lambda step, *_: critic(batch(device)).detach() if step > 12 else None  # noqa: E731
+        return loop(device, late, lambda out: focal(out, target), steps=40)
+
+    target = torch.tensor([0, 1, 2, 1, 0])
+    compare(scenario, "cpu", ["focal", "Critic"])
 
 
 @pytest.mark.parametrize(

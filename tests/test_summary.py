@@ -29,6 +29,18 @@ def lines(*entries):
     return render(summarize(entries), None).splitlines()
 
 
+def test_tuning_is_named_wherever_it_is_in_force():
+    net = entry("Net", replayed=94, tuned=["channels-last"])
+    dropped = entry("Head", replayed=2, reason="is slow", tuned=["compiled kernels"])
+    adam = Entry("Adam", "optimizer", False, None, None, calls=9, reason="is slower")
+    adam.note_tuning(["a fused optimizer"])
+    assert lines(net, dropped, adam)[1:] == [
+        "  Replayed: Net, 94 of 100 calls; with channels-last",
+        "  Tried and dropped: Head (model.py:41) is slow",
+        "  Not replayed: Adam is slower; it runs as a fused optimizer",
+    ]
+
+
 def test_gain_reason_and_line():
     fast = dict(replayed=94, backend="cuda-graph", plain_ms=312.4, replay_ms=104.1, setup_s=2.5)
     assert lines(entry("Net", **fast), entry("Loss", reason=READS), entry("Probe", calls=2)) == [

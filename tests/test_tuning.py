@@ -293,6 +293,21 @@ def test_a_fused_optimizer_keeps_its_state_as_the_script_knows_it(device, name, 
     assert entry(name).tuned == ["a fused optimizer"]
 
 
+@on_each_device
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_a_backward_pass_after_a_fused_step_is_still_rejected(device, kind, uncompiled):
+    with enabled(tune=600):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6))).to(device)
+        optimizer = kind(model.parameters(), 1e-3)
+        for _ in range(12):
+            loss = model(torch.ones(2, 4, device=device)).sum()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    assert entry(kind.__name__).tuned == ["a fused optimizer"] and entry(kind.__name__).replayed
+
+
 def test_half_precision_weights_keep_their_update(uncompiled):
     def scenario():
         weight = nn.Parameter(torch.linspace(0, 1, 50).bfloat16())

@@ -17,6 +17,7 @@ from paceline.parallel.region import JobCaller, ReplicaRegion
 from paceline.replay import compat, engine, recording, skipping
 from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
+from paceline.replay.garbage import on_death
 from paceline.replay.refusal import Refusal, internal, warn
 
 _IDLE_CALLS = 1024  # after which a crew makes way for a new one: its hooks may keep its model alive
@@ -39,7 +40,7 @@ def of(module: nn.Module) -> "Crew":
     return crew
 
 
-def _close(identity: int, dead: object = None) -> None:
+def _close(identity: int) -> None:
     _crews.pop(identity, None)
     pools.release(everything=False, at_once=False)
 
@@ -56,7 +57,7 @@ def forget() -> None:
 
 class Crew:
     def __init__(self, module: nn.Module) -> None:
-        self._alive = weakref.ref(module, functools.partial(_close, id(module)))
+        self._alive = weakref.ref(module, on_death(_close, id(module)))
         self._entry, self._home = engine.register("replicas", module, nested=False)
         name = self._entry.name
         self._meter: Meter = figures.meters.setdefault(name, Meter(name))

@@ -37,6 +37,7 @@ Edge = tuple[Node, int]
 OpOverload = torch._ops.OpOverload
 TensorBase = _C.TensorBase
 foreach_copy = torch._foreach_copy_
+raise_versions = _C._increment_version  # the tracer would follow the public function into this
 foreach_mul, foreach_add = torch._foreach_mul, torch._foreach_add_
 flatten, unflatten = _C._nn.flatten_dense_tensors, _C._nn.unflatten_dense_tensors
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default

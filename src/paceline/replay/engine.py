@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from paceline.replay import casts, compat, ledger, recording, sharding, skipping
 from paceline.replay.autograd import hook_limits
 from paceline.replay.backends import eviction, pools
+from paceline.replay.garbage import on_death
 from paceline.replay.refusal import Refusal, Where, blame, internal, is_users
 from paceline.replay.region import Region
 
@@ -215,7 +216,7 @@ class Engine:
             if self.calls - old.last_call > _IDLE_CALLS:
                 del slots[other]
         try:
-            alive = weakref.ref(root, functools.partial(self.close, identity))
+            alive = weakref.ref(root, on_death(self.close, identity))
         except TypeError:
             return None
         if not self.nested:
@@ -226,7 +227,7 @@ class Engine:
         slots[identity] = _Slot(Region(entry, home, self.mode == "auto"), alive)
         return slots[identity]
 
-    def close(self, identity: int, dead: object = None) -> None:
+    def close(self, identity: int) -> None:
         self._slots.pop(identity, None)
         pools.release(everything=False, at_once=False)
 

@@ -1,8 +1,9 @@
-"""Hold Python's garbage collector off."""
+"""Keep Python's clean-up from coming at a bad time."""
 
 import contextlib
 import gc
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 
 _MANY_OBJECTS = 50_000
 
@@ -22,3 +23,9 @@ def no_collection() -> Iterator[None]:
             if gc.get_count()[0] > _MANY_OBJECTS:
                 gc.collect(1)  # left to itself, it would walk them once for each young generation
             gc.enable()
+
+
+def on_death(close: Callable[[int], None], identity: int) -> Callable[[object], None]:
+    """A weak reference's callback. As Python ends, the modules that `close` needs may be empty."""
+    is_ending = sys.is_finalizing
+    return lambda dead: None if is_ending() else close(identity)

@@ -13,7 +13,6 @@ class Entry:
     nested: bool  # tried only because a region around it was refused
     file: str | None  # the line that `reason` blames, or else the region's definition
     line: int | None
-    found: bool = False  # a function that Paceline chose to try
     calls: int = 0
     replayed: int = 0
     reason: str | None = None  # why calls ran as written; None if only warm-up and audits did
@@ -21,6 +20,7 @@ class Entry:
     plain_ms: float | None = None  # measured, a call (forward and backward) as written
     replay_ms: float | None = None  # measured, the same call replayed
     setup_s: float = 0.0  # measured, spent on recording, capture and audits
+    found: bool = False  # a function that Paceline chose to try
     tuned: list[str] = field(default_factory=list)  # what `--tune` has changed
 
     def note_tuning(self, changes: Iterable[str]) -> None:

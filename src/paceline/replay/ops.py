@@ -11,7 +11,10 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.tape import flatten
 
-READS_VALUE = "reads a tensor's value (.item(), an `if`, or a check in torch); move that out of it"
+READS_VALUE = (
+    "reads a tensor's value (.item(), an `if`, or a check in torch) where a replay cannot follow; "
+    "move that out of it"
+)
 _DATA_SHAPED = "makes a tensor whose shape depends on data ({})"
 _OTHER_FORMULA = "uses {}, which PyTorch computes by another formula while it is recorded"
 

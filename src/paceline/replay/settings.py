@@ -29,7 +29,9 @@ class Settings:
             raise ValueError(f"replicas must be a number from 1 to {MOST_REPLICAS}, not {count!r}")
         budget = self.tune
         if budget is not None and not (type(budget) in (int, float) and 0 <= budget < math.inf):
-            raise ValueError(f"the tuning budget must be zero or more seconds, not {budget!r}")
+            raise ValueError(
+                f"the tuning budget must be finite, and zero or more seconds, not {budget!r}"
+            )
         if budget is not None and self.mode == "off":
             raise ValueError("tuning needs replay, which is off")
 

@@ -55,10 +55,13 @@ def _replayed_line(group: Sequence[Entry]) -> Text:
     backends = {_BACKENDS.get(entry.backend, entry.backend) for entry in group if entry.backend}
     if backends:
         text += f" ({', '.join(sorted(backends))})"
-    text += _gain(group)
-    if tuned := sorted({change for entry in group for change in entry.tuned}):
-        text += f"; with {', '.join(map(printable, tuned))}"
+    text += _gain(group) + _tuning(group, "with")
     return Text.assemble(("  Replayed: ", "green"), (_names(group), "bold"), text)
+
+
+def _tuning(group: Sequence[Entry], opening: str) -> str:
+    tuned = sorted({change for entry in group for change in entry.tuned})
+    return f"; {opening} {', '.join(map(printable, tuned))}" if tuned else ""
 
 
 def _gain(group: Sequence[Entry]) -> str:
@@ -103,6 +106,7 @@ def _refused_line(group: Sequence[Entry]) -> Text:
         (_names(named), "bold"),
         f" ({place}) " if place else " ",
         printable(first.reason),
+        _tuning([e for e in named if e.kind == "optimizer" and not _is_kept(e)], "it runs as"),
     )
 
 

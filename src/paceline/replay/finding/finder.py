@@ -1,5 +1,6 @@
 """When to survey, which functions get a stand-in, and when they get their own code back."""
 
+import atexit
 import gc
 import sys
 import threading
@@ -92,8 +93,7 @@ class _Found(StandIn):
     def remove(self) -> None:
         self._is_given_up = True
         self._drop_region()
-        if (function := self._function()) is not None:
-            self.restore(function)
+        self.restore(self._function())
         if self in FINDER.found:
             FINDER.found.remove(self)
 
@@ -186,3 +186,4 @@ class Finder:
 
 
 FINDER = Finder()
+atexit.register(FINDER.stop)  # its callbacks would outlive the modules that they use

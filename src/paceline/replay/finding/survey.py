@@ -41,6 +41,7 @@ _SHUNNED_FILES = tuple(
 )
 _FILES_ELSEWHERE = ("<frozen importlib", os.path.join(_TORCH, "cuda", ""))
 _SHUNNED_NATIVES = frozenset(map(id, (print, open, input, warnings.warn, sys._getframe)))
+_FRAME_NAMES = frozenset(("_getframe", "f_back", "extract_stack", "format_stack", "print_stack"))
 _OWN, _SHUNNED, _ELSEWHERE, _IN_TORCH, _OTHER = range(5)
 
 
@@ -75,7 +76,14 @@ def _role(code: CodeType, filename: str) -> int:
     is_scripts = (
         is_users(filename) and "-packages" not in filename and not filename.startswith(_PACKAGE)
     )
-    return _OWN if is_named and is_scripts and not code.co_flags & _RESUMABLE else _OTHER
+    is_ordinary = not (code.co_flags & _RESUMABLE or _looks_at_its_caller(code))
+    return _OWN if is_named and is_scripts and is_ordinary else _OTHER
+
+
+def _looks_at_its_caller(code: CodeType) -> bool:
+    keywords = (word for part in code.co_consts if type(part) is tuple for word in part)
+    has_level = any(type(word) is str and word == "stacklevel" for word in keywords)
+    return has_level or not _FRAME_NAMES.isdisjoint(code.co_names)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,8 +54,12 @@ def _choosing(original: Update, family: _Family) -> Update:
     def update(*lists: list[Any], **options: Any) -> None:
         if not compat.is_compiling() and _is_chosen(original, family, list(lists), options):
             ENGINE.note_tuning(FUSED)
-            return family.fused(*lists, **options)
-        return original(*lists, **options)
+            family.fused(*lists, **options)
+            # The fused kernels do not, and autograd would then accept a stale graph.
+            parameters, _, *state = lists
+            compat.raise_versions([*parameters, *itertools.chain(*state)])
+        else:
+            original(*lists, **options)
 
     compat.hide_from_compiler(update)
     return update
