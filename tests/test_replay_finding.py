@@ -89,6 +89,17 @@ def test_a_function_that_differentiates_models_between_its_loops_is_one_region(d
     compare(lambda d: loop(d, lambda _, m, v: look_ahead(0, m, v)), device, ["look_ahead", "Net"])
 
 
+def test_a_loop_over_batches_is_left_to_its_model():
+    def evaluate(model, batches):
+        return [model(x).sum() for x in batches]
+
+    with enabled():
+        model = Net()
+        for _ in range(8):
+            evaluate(model, [torch.randn(5, 4)] * 6)
+    assert entry("Net").replayed >= 40 and not any(e.found for e in ledger.entries())
+
+
 def test_a_function_that_calls_backward_is_left_alone_and_its_parts_are_not():
     def step(model, average):
         for _ in range(2):

@@ -32,7 +32,7 @@ class _Found(StandIn):
         self._function = weakref.ref(function, lambda _: self.remove())
         self._is_clip = function is survey.CLIP
         self._encloses = visit.regions > 0
-        self._has_inner = any(inner.uses_torch for inner in visit.inner.values())
+        self._has_inner = any(inner.uses for inner in visit.inner.values())
         self._region: FoundRegion | None = None
         self._is_running = self._is_given_up = False
         self._fruitless = self._losses = 0

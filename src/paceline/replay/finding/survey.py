@@ -32,6 +32,7 @@ _ENOUGH_EVENTS, _MOST_EVENTS = 1_000_000, 4_000_000
 _LEAST_SECONDS = 1.5e-4  # a replay's own cost is about half of this
 # A function that calls models records them anew, which takes some ten times as long as a call.
 _MOST_REGIONS, _LEAST_SHARE, _LEAST_AROUND = 16, 0.03, 2e-3
+_LEAST_USES = 8  # of torch for each region, or else its loop is only one over batches
 _AMPLE_AROUND = 0.05  # whatever the share: a model's first calls take far longer than later ones
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -55,7 +56,7 @@ class Visit:
     seconds: float = 0.0
     elsewhere: float = 0.0  # of those, in regions, backward passes, imports and waits
     regions: int = 0
-    uses_torch: bool = False
+    uses: int = 0  # calls into torch, counted as far as matters
     loops: bool = False
     is_shunned: bool = False  # it does what no found function may
     inner: dict[CodeType, "Visit"] = field(default_factory=dict)
@@ -193,14 +194,14 @@ class Survey:
             if role == _SHUNNED:
                 self._shun()
         elif role == _IN_TORCH and self._stack:
-            self._stack[-1][1].uses_torch = True
+            self._stack[-1][1].uses += 1
 
     def _native(self, function: Any, visit: Visit) -> None:
         if id(function) in _SHUNNED_NATIVES:
             self._shun()
-        elif not visit.uses_torch:
+        elif visit.uses <= _LEAST_USES * _MOST_REGIONS:
             owner, home = getattr(function, "__self__", None), getattr(function, "__module__", "")
-            visit.uses_torch = torch.Tensor in type(owner).__mro__ or str(home).startswith("torch")
+            visit.uses += torch.Tensor in type(owner).__mro__ or str(home).startswith("torch")
 
     def _visit(self, code: CodeType) -> Visit:
         return Visit(code, time.perf_counter(), ledger.setup_seconds(), loops=_has_loop(code))
@@ -213,7 +214,7 @@ class Survey:
             self._settle(visit)
         else:
             parent.inner[visit.code] = visit
-            parent.uses_torch |= visit.uses_torch
+            parent.uses += visit.uses
             parent.loops |= visit.loops
 
     def _shun(self, outermost: int | None = None) -> None:
@@ -230,7 +231,8 @@ class Survey:
                 self._settle(inner)
 
     def _is_worthy(self, visit: Visit) -> bool:
-        if visit.is_shunned or not visit.uses_torch or visit.code in self._spent:
+        is_busy = visit.uses > _LEAST_USES * visit.regions
+        if visit.is_shunned or not is_busy or visit.code in self._spent:
             return False
         own = visit.seconds - visit.elsewhere
         if not visit.regions:
