@@ -24,7 +24,7 @@ TRAINING = """
 
     class Peek(torch.nn.Module):
         def forward(self, x):
-            return x * x.sum().item()
+            return x * len(x.nonzero())
 
     if __name__ == "__main__":
         print(torch.get_num_threads(), type(torch.__loader__), type(torch.__spec__.loader))
@@ -55,7 +55,7 @@ def test_training_script_with_a_spawned_loader(tmp_path):
     regions = {r["name"]: r for r in json.loads((tmp_path / "r.json").read_text())["regions"]}
     assert regions["Net"]["calls"] == 12
     assert regions["Net"]["replayed"] > 0
-    line = script.read_text().splitlines().index("        return x * x.sum().item()") + 1
+    line = script.read_text().splitlines().index("        return x * len(x.nonzero())") + 1
     assert (regions["Peek"]["file"], regions["Peek"]["line"]) == (str(script), line)
     assert paced.stderr.count("paceline:") == 1
     assert "Replayed: Net, " in paced.stderr

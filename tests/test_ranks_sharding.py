@@ -37,7 +37,7 @@ def sharded(device, technique):
 
 
 def reasons(device):
-    return [(found.replayed, found.reason) for found in ledger.entries()]
+    return [(each.replayed, each.reason) for each in ledger.entries() if not each.found]
 
 
 @pytest.mark.parametrize("technique", ["FSDP", "tensor parallelism", "DeepSpeed"])
