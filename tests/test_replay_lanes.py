@@ -221,7 +221,7 @@ def test_lanes_are_kept_only_if_a_trial_that_leaves_no_trace_is_faster(
         timing = timed(tape, inputs, resident, planned)
         del widths[before:]
         captures.append(planned)
-        return timing._replace(seconds=2.0 if planned is None else together, host=0.0)
+        return timing._replace(seconds=2.0 if planned is None else together)
 
     monkeypatch.setattr(trial, "timed", rigged)
     compare(training, "cuda", mode="auto", dtype=torch.float32)

@@ -197,7 +197,7 @@ def rigged(uncompiled, clock, monkeypatch):
 
     def timing(tape, *rest):
         timed.append(tape)
-        return trial.Timing(1.0 if len(timed) % 2 else timed_second[0], 0.0, 0)
+        return trial.Timing(1.0 if len(timed) % 2 else timed_second[0], 0)
 
     timed_second = [0.5]
     monkeypatch.setattr(trial, "timed", timing)

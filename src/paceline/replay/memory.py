@@ -26,7 +26,6 @@ class Memory:
         for slot in tape.inputs:
             if (value := tape.values[slot]) is not None:
                 self.block[slot] = given.setdefault(value.storage, slot)
-        self.given = set(given.values())
         for op in tape.ops:
             self._note_results(op)
 

@@ -41,6 +41,11 @@ def is_dense(tensor: Tensor) -> bool:
     return expected > 0 and not misalignment(tensor)
 
 
+def lie_alike(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two strides put every element in the same place."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
 class Port:
     """Some tensors in a graph's memory, and the positions of their twins in a list outside."""
 

@@ -18,7 +18,6 @@ _RUNS, _ENOUGH_SECONDS = 7, 0.1  # whichever comes first, but at least two
 
 class Timing(NamedTuple):
     seconds: float
-    host: float  # of those, until the last launch had returned
     reserved: int  # bytes that its graphs needed
 
 
@@ -41,7 +40,7 @@ def timed(
     """As a CUDA graph, or by the loop on the CPU. Call it below autograd, and `as_recorded`."""
     with undone(tape, inputs) as undo:
         if tape.gpu is None:
-            return Timing(*_best(lambda: loop.run(tape, inputs), undo, lambda: None), 0)
+            return Timing(_best(lambda: loop.run(tape, inputs), undo, lambda: None), 0)
         device = tape.gpu.index
         pools.empty_cache()  # which also frees the last trial's pool
         before = torch.cuda.memory_reserved(device)
@@ -49,19 +48,18 @@ def timed(
         options: Any = (outputs, inputs, resident, pools.Pool(device), set(), plan)
         program = compat.with_python_warnings(lambda: capture.capture(tape, *options))
         reserved = torch.cuda.memory_reserved(device) - before
-        times = _best(lambda: program.run(inputs), undo, lambda: torch.cuda.synchronize(device))
-        return Timing(*times, reserved)
+        seconds = _best(lambda: program.run(inputs), undo, lambda: torch.cuda.synchronize(device))
+        return Timing(seconds, reserved)
 
 
-def _best(run: Callable[[], Any], undo: Undo, wait: Callable[[], None]) -> tuple[float, float]:
+def _best(run: Callable[[], Any], undo: Undo, wait: Callable[[], None]) -> float:
     """Noise only ever adds. Each run starts from the same state, which is known to be valid."""
-    times: list[tuple[float, float]] = []
-    while len(times) < 2 or (len(times) < _RUNS and sum(t for t, _ in times) < _ENOUGH_SECONDS):
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < _RUNS and sum(times) < _ENOUGH_SECONDS):
         wait()
         begun = time.perf_counter()
         run()
-        launched = time.perf_counter()
         wait()
-        times.append((time.perf_counter() - begun, launched - begun))
+        times.append(time.perf_counter() - begun)
         undo.apply()
-    return min(total for total, _ in times), min(host for _, host in times)
+    return min(times)

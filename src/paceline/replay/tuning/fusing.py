@@ -11,10 +11,11 @@ from paceline.replay import compat
 from paceline.replay.backends import trial
 from paceline.replay.lanes import plan
 from paceline.replay.refusal import first_line
-from paceline.replay.tape import Op, Ref, Tape
+from paceline.replay.tape import Tape
 from paceline.replay.tuning import accuracy, budget, groups
 from paceline.replay.tuning.groups import Group
 from paceline.replay.tuning.kernels import Kernel, sample_inputs
+from paceline.replay.tuning.pieces import Piece
 
 _LEAST_SHARE, _LEAST_SECONDS = 0.004, 4e-5  # of a tape's time, for all repeats of a group
 _REPEATS = 8  # in one timed graph, since a single group is over within the launch's own time
@@ -76,8 +77,7 @@ class Fusion:
 
     def _wins(self, name: str, kernel: Kernel) -> bool:
         piece = self._pieces[name]
-        writes = tuple(piece.inputs[position] for position in piece.written)
-        whole = Op(kernel, tuple(map(Ref, piece.inputs)), {}, piece.outputs, writes)
+        whole = Piece(piece, piece.inputs, piece.outputs).as_one(kernel)
         inputs, resident = sample_inputs(piece), [True] * len(piece.inputs)
         original, compiled = (
             trial.timed(replace(piece, ops=ops * _REPEATS, outputs=()), inputs, resident).seconds

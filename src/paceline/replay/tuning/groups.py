@@ -13,7 +13,7 @@ import torch
 
 from paceline.replay import compat
 from paceline.replay.memory import Memory
-from paceline.replay.tape import Op, Ref, Tape
+from paceline.replay.tape import Op, Tape
 from paceline.replay.tuning import pieces
 
 _LARGEST = 48  # operations
@@ -53,10 +53,7 @@ def fused(tape: Tape, parts: list[Op | Group], kernels: Mapping[str, Callable[..
         elif part.name not in kernels:
             ops += part.ops
         else:
-            piece = part.piece
-            writes = tuple(piece.inputs[position] for position in piece.tape.written)
-            operands = tuple(map(Ref, piece.inputs))
-            ops += [Op(kernels[part.name], operands, {}, piece.outputs, writes), *part.views]
+            ops += [part.piece.as_one(kernels[part.name]), *part.views]
     return replace(tape, ops=tuple(ops))
 
 

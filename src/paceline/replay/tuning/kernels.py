@@ -66,8 +66,7 @@ def _span(tensor: Tensor) -> int:
 
 
 def _lies_as(tensor: Tensor, value: Value) -> bool:
-    steps = zip(value.shape, tensor.stride(), value.stride, strict=True)
-    return 0 in value.shape or all(size == 1 or now == then for size, now, then in steps)
+    return 0 in value.shape or copies.lie_alike(value.shape, tensor.stride(), value.stride)
 
 
 def _as_recorded(tensor: Tensor, value: Value) -> Tensor:

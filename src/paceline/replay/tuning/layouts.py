@@ -198,8 +198,7 @@ class _Writer:
 
     def _conversion(self, source: int, stride: Stride, target: int) -> Op:
         value = self._value(source)
-        steps = zip(value.shape, value.stride, stride, strict=True)
-        if all(size == 1 or now == then for size, now, then in steps):
+        if copies.lie_alike(value.shape, value.stride, stride):
             args = (Ref(source), list(value.shape), list(stride))
             return Op(aten.as_strided.default, args, outs=(target,), is_view=True)
         for layout in (torch.contiguous_format, torch.channels_last):

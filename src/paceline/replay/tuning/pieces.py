@@ -1,6 +1,6 @@
 """A few operations of a tape as a tape of their own, with a name that their repeats share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,11 @@ class Piece(NamedTuple):
     tape: Tape  # its slots are numbered in order of appearance
     inputs: tuple[int, ...]  # the slots of the whole tape
     outputs: tuple[int, ...]
+
+    def as_one(self, kernel: Callable[..., Any]) -> Op:
+        """The operation that stands for all of it in the whole tape."""
+        writes = tuple(self.inputs[position] for position in self.tape.written)
+        return Op(kernel, tuple(map(Ref, self.inputs)), {}, self.outputs, writes)
 
 
 def cut(values: Sequence[Value | None], ops: Sequence[Op], outputs: Sequence[int]) -> Piece:
