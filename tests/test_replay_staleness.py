@@ -99,6 +99,16 @@ def a_registered_class():
     return abstract, lambda held: 2 + isinstance(1, held), lambda held: held.register(int)
 
 
+def a_registered_subclass():
+    abstract = abc.ABCMeta("Abstract", (), {})
+    return abstract, lambda held: 2 + issubclass(bool, held), lambda held: held.register(int)
+
+
+def a_registered_disguise():
+    abstract, item = abc.ABCMeta("Abstract", (), {}), type("Posing", (), {"__class__": int})()
+    return abstract, lambda held: 2 + isinstance(item, held), lambda held: held.register(int)
+
+
 def case(holder, read, change):
     """A model that multiplies by `read(model.held)`, and what changes that value."""
     return lambda: (holder(), read, change)
@@ -261,6 +271,8 @@ GUARDED = {
     "dotted dictionary": case(lambda: Dotted(scale=2), lambda c: c.scale, set_scale),
     "native property": case(lambda: Shortcut(scale=2), lambda c: c.alias, set_scale),
     "registered class": a_registered_class,
+    "registered subclass": a_registered_subclass,
+    "registered disguise": a_registered_disguise,
     "tuple": case(lambda: [(1, 2.0)], lambda c: c[0][1], set_item(0, value=(1, 3.0))),
     "closure": a_closure,
     "global": a_global,
@@ -373,6 +385,18 @@ def test_a_read_that_changes_is_replayed_before_and_after(checking, name):
 def test_a_read_that_cannot_be_guarded_runs_as_written(name):
     compare(changing(UNGUARDABLE[name]), "cpu")
     assert entry("Net").reason
+
+
+def test_a_class_registered_elsewhere_costs_no_replay():
+    def replays(before):
+        with enabled():
+            train(Net(lambda self, h: h * (2 + isinstance(h, collections.abc.Set))), "cpu", before)
+            return entry("Net").replayed
+
+    def as_an_import_might(step):
+        abc.ABCMeta("Abstract", (), {}).register(int)
+
+    assert replays(as_an_import_might) == replays(lambda step: None) > 0
 
 
 def freeze_statistics(model):

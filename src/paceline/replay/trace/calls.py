@@ -40,6 +40,7 @@ _CALL_BACK = frozenset(
     collections.defaultdict""".split()
 )
 _REDUCERS = ("__reduce__", "__getnewargs_ex__", "__getnewargs__", "__getstate__")
+_OWN_CLASS = vars(object)["__class__"]
 _FIELD_WITH_PATH = re.compile(r"\{[^}:]*[.\[]")
 
 
@@ -300,8 +301,23 @@ def _set_variable(step: int) -> Callable[["Cursor", list[Any], Kwargs], None]:
     return handle
 
 
-def _abstract_check(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
-    at.state.read(places.result(abc.get_cache_token, (), {}))  # changes at each `register`
+def _abstract_instance(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    (abstract, item), state = args, at.state
+    may_pose = type(item) in weakref.ProxyTypes or objects.is_python(
+        state, item, "__getattribute__"
+    )
+    is_honest = not may_pose and state.lookup(type(item), "__class__") is _OWN_CLASS
+    _abstract_subclass(at, [abstract, type(item) if is_honest else None], kwargs)
+
+
+def _abstract_subclass(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
+    """Guards this answer alone if it can, since a late import often registers unrelated classes."""
+    (abstract, cls), state = args, at.state
+    if type(abstract) is abc.ABCMeta and issubclass(type(cls), type):
+        place = places.result(issubclass, (cls, abstract), {})
+        at.then(lambda answer: state.read(place, answer))
+    else:
+        state.read(places.result(abc.get_cache_token, (), {}))  # changes at each `register`
 
 
 def _warn(at: "Cursor", args: list[Any], kwargs: Kwargs) -> None:
@@ -357,7 +373,7 @@ _SPECIAL: dict[Native, Callable[["Cursor", list[Any], Kwargs], None]] = {
     for function in functions
 }
 _SPECIAL[Native(compat.PYTHON_NODE_NAME, "apply")] = _custom_function
-_SPECIAL[Native("_abc", "_abc_instancecheck")] = _abstract_check
-_SPECIAL[Native("_abc", "_abc_subclasscheck")] = _abstract_check
+_SPECIAL[Native("_abc", "_abc_instancecheck")] = _abstract_instance
+_SPECIAL[Native("_abc", "_abc_subclasscheck")] = _abstract_subclass
 _SPECIAL[Native("builtins.dict", "__getattribute__")] = _getattr
 _SPECIAL[Native("builtins.module", "__getattribute__")] = _getattr
