@@ -15,7 +15,7 @@ import paceline
 from paceline.replay import ledger
 from paceline.replay.autograd import saved
 from paceline.replay.backends import loop, trial
-from paceline.replay.tuning import fusing, kernels, layouts, store, tuner
+from paceline.replay.tuning import budget, fusing, kernels, layouts, store, tuner
 
 ROUNDING = 1e-9
 
@@ -252,6 +252,15 @@ def test_a_search_that_ran_out_of_time_goes_on_with_a_larger_budget(rigged, monk
         patch.setattr(tuner, "_FORWARD_SHARE", 0)
         assert measured() == [tuner.CHANNELS_LAST]
     assert measured() == [tuner.CHANNELS_LAST]
+    assert measured(tune=601) == [tuner.CHANNELS_LAST, tuner.FUSED]
+
+
+def test_a_pass_that_found_the_time_spent_waits_for_a_larger_budget(rigged, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(budget, "left", lambda: 0.0)
+        assert measured() == []
+    assert measured() == [] and not rigged[0]
+    assert "a larger budget tunes more" in capsys.readouterr().err
     assert measured(tune=601) == [tuner.CHANNELS_LAST, tuner.FUSED]
 
 

@@ -69,16 +69,23 @@ class _Tuner:
 
     def run(self) -> None:
         tape, misfits = self._tape, layouts.misfits(self._tape, self._inputs)
-        if not misfits and budget.left() <= 0:
-            return budget.say_once("spent", "the time is up, so later passes keep their kernels")
-        with trial.undone(tape, self._inputs):
-            plain = layouts.as_recorded(tape, self._results, self._inputs)
-        self.best, self._expected = Tuned(plain.tape), plain.results
-        name = store.digest((pieces.name_of(plain.tape), self._results))
+        strides = [self._inputs[position].stride() for position in misfits]
+        name = store.digest((pieces.name_of(tape), self._results, list(misfits), strides))
         key = store.key(name, tape.gpu or torch.device("cpu"))
         saved = store.load(key, Choice)
         if saved is not None and not saved.is_complete and saved.budget < budget.total():
             saved = None
+        if not misfits and budget.left() <= 0:
+            if saved is None:  # or the next start would spend a whole budget on the rest
+                self._save(key, Choice(False, is_complete=False, budget=budget.total()))
+            return budget.say_once("spent", "the time is up, so later passes keep their kernels")
+        if saved is not None and not saved.is_complete:
+            budget.say_once("cut", "an earlier start ran out of time; a larger budget tunes more")
+        if saved is not None and not (misfits or saved.channels_last or saved.fused):
+            return None
+        with trial.undone(tape, self._inputs):
+            plain = layouts.as_recorded(tape, self._results, self._inputs)
+        self.best, self._expected = Tuned(plain.tape), plain.results
         choice = saved or Choice(self._prefers_channels_last(), budget=budget.total())
         if choice.channels_last:
             self._relay()
@@ -86,13 +93,16 @@ class _Tuner:
         if saved is None:
             share = _FORWARD_SHARE if len(tape.outputs) > self._results else _SHARE
             choice.fused, choice.is_complete = fusion.search(share * budget.left(), self._is_timed)
-            if self._is_timed and (error := store.save(key, choice)) is not None:
-                budget.say_once("store", f"choices are not saved: {error}")
+            self._save(key, choice)
         if choice.fused:
             fused = fusion.apply(choice.fused, self._results, self._inputs)
             if fused.kernels and accuracy.are_near(self._expected, fused.results):
                 self.best = Tuned(fused.tape, (*self.best.changes, FUSED))
         return None
+
+    def _save(self, key: str, choice: Choice) -> None:
+        if self._is_timed and (error := store.save(key, choice)) is not None:
+            budget.say_once("store", f"choices are not saved: {error}")
 
     def _prefers_channels_last(self) -> bool:
         if not layouts.has_convolutions(self._tape) or not self._is_timed:
