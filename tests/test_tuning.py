@@ -138,7 +138,7 @@ def test_a_first_backward_pass_holds_few_copies_of_the_activations(uncompiled, m
         return made
 
     monkeypatch.setattr(saved, "with_stride", copy)
-    with enabled(tune=600):
+    with enabled(tune=600), fresh(torch.float64):
         model = Residual(blocks=12)
         for step in range(6):
             loss = model(images("cpu"))[0].sum()
@@ -169,6 +169,22 @@ def test_replicas_are_tuned(device, uncompiled):
 
     tuned(scenario, device, replicas=2)
     assert entry("Residual").tuned == [tuner.CHANNELS_LAST, tuner.FUSED]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_onednn_never_gets_a_layout_in_which_it_corrupts_memory(uncompiled, monkeypatch, is_mixed):
+    def scenario(device):
+        model = Residual()
+        for _ in range(8):
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+                logits, _ = model(images(device))
+            logits.square().mean().backward()
+        return model
+
+    moved = []
+    monkeypatch.setattr(layouts, "channels_last", lambda *args: moved.append(args))
+    compare(scenario, "cpu", "Residual", dtype=torch.float32, tune=600)
+    assert not moved and entry("Residual").tuned == [tuner.FUSED]
 
 
 def test_a_kernel_that_is_wrong_is_not_used(uncompiled, monkeypatch):

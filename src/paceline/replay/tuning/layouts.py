@@ -45,8 +45,15 @@ class Relaid(NamedTuple):
     errors: list[accuracy.Error]  # for each use of a kernel that sums in another order now
 
 
-def has_convolutions(tape: Tape) -> bool:
-    return any(op.name in _IMAGES and len(tape.tensor(op.reads[0]).shape) == 4 for op in tape.ops)
+def is_worth_trying(tape: Tape) -> bool:
+    """Whether it has convolutions of images, and none that oneDNN may run.
+
+    Its channels-last kernels write out of bounds for some shapes, such as the backward of a strided
+    1x1 convolution of four channels. It takes all that a CPU computes, except in float64.
+    """
+    inputs = [tape.tensor(op.reads[0]) for op in tape.ops if op.name in _IMAGES]
+    images = [value for value in inputs if len(value.shape) == 4]
+    return bool(images) and all(v.device.type == "cuda" or v.dtype is torch.float64 for v in images)
 
 
 def channels_last(tape: Tape, results: int, inputs: Sequence[Any], checks: bool) -> Relaid:

@@ -86,8 +86,9 @@ class _Tuner:
         with trial.undone(tape, self._inputs):
             plain = layouts.as_recorded(tape, self._results, self._inputs)
         self.best, self._expected = Tuned(plain.tape), plain.results
-        choice = saved or Choice(self._prefers_channels_last(), budget=budget.total())
-        if choice.channels_last:
+        may_move = layouts.is_worth_trying(tape)
+        choice = saved or Choice(may_move and self._prefers_channels_last(), budget=budget.total())
+        if may_move and choice.channels_last:
             self._relay()
         fusion = Fusion(self.best.tape)
         if saved is None:
@@ -105,8 +106,8 @@ class _Tuner:
             budget.say_once("store", f"choices are not saved: {error}")
 
     def _prefers_channels_last(self) -> bool:
-        if not layouts.has_convolutions(self._tape) or not self._is_timed:
-            return layouts.has_convolutions(self._tape)
+        if not self._is_timed:
+            return True
         budget.progress(f"trying layouts for a pass of {len(self._tape.ops):,} operations")
         sample = self._tape.beginning(_SAMPLED_KERNELS)
         if len(sample.ops) == len(self._tape.ops):
