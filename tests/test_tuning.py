@@ -187,6 +187,30 @@ def test_onednn_never_gets_a_layout_in_which_it_corrupts_memory(uncompiled, monk
     assert not moved and entry("Residual").tuned == [tuner.FUSED]
 
 
+class Renormalised(Residual):
+    def forward(self, x):
+        with torch.no_grad():
+            weight = self.head.weight
+            weight.copy_(weight / (weight.square().sum(1, keepdim=True).sqrt() + 1e-4))
+        return super().forward(x)
+
+
+def tuning_on_a_rank(device, kind):
+    """What was tuned before any backward pass."""
+    with pytest.MonkeyPatch.context() as patch, enabled(tune=600), fresh(torch.float64):
+        patch.setattr(fusing, "Kernel", Uncompiled)
+        model = kind().to(device)
+        for _ in range(8):
+            model(images(device))
+    return entry(kind.__name__).replayed, entry(kind.__name__).tuned
+
+
+@pytest.mark.parametrize("kind", [Residual, Renormalised])
+def test_a_rank_tunes_no_pass_that_writes_a_weight(ranks, kind):
+    for replayed, changes in ranks.call(tuning_on_a_rank, kind):
+        assert replayed and (tuner.FUSED in changes) == (kind is Residual)
+
+
 def test_a_kernel_that_is_wrong_is_not_used(uncompiled, monkeypatch):
     call = Uncompiled.__call__
     monkeypatch.setattr(Uncompiled, "__call__", lambda *a: [x * 1.00001 for x in call(*a)])
@@ -331,6 +355,28 @@ def test_a_backward_pass_after_a_fused_step_is_still_rejected(device, kind, unco
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
     assert entry(kind.__name__).tuned == ["a fused optimizer"] and entry(kind.__name__).replayed
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+@pytest.mark.parametrize("tie", ["listed twice", "same memory", "overlapping"])
+def test_weights_that_share_memory_keep_their_update(device, name, tie, uncompiled):
+    def scenario(device):
+        flat = torch.randn(12).to(device)
+        first = nn.Parameter(flat[:8])
+        other = nn.Parameter(flat[4:] if tie == "overlapping" else flat[:8])
+        weights = [first, first if tie == "listed twice" else other]
+        optimizer = OPTIMIZERS[name](weights)
+        optimizer.param_groups[0]["foreach"] = False  # whose kernels would race on a GPU
+        for _ in range(8):
+            for weight in weights:
+                weight.grad = weight.detach().cos()
+            optimizer.step()
+        return flat
+
+    compare(scenario, device, tune=600)
+    assert "a fused optimizer" not in entry(name).tuned
 
 
 def test_half_precision_weights_keep_their_update(uncompiled):

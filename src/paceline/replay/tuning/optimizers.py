@@ -90,7 +90,8 @@ def _is_chosen(original: Update, family: _Family, lists: Lists, options: dict[st
     has_tensors = any(isinstance(option, Tensor) for option in options.values())
     if settings.active.tune is None or not lists[0] or has_tensors or torch.is_grad_enabled():
         return False
-    if not family.is_plain(options) or not _are_alike(lists[:-1] if family.counts_steps else lists):
+    updated = lists[:-1] if family.counts_steps else lists
+    if not family.is_plain(options) or not _are_alike(updated) or _overlap(updated):
         return False
     first, switches = lists[0][0], [name for name, on in options.items() if on is True]
     work = (original.__name__, first.dtype, [tuple(p.shape) for p in lists[0]], switches)
@@ -117,6 +118,13 @@ def _are_alike(lists: Lists) -> bool:
         if not parameter.is_contiguous() and not is_dense(parameter):
             return False
     return True
+
+
+def _overlap(lists: Lists) -> bool:
+    """The fused kernels would update a weight that is listed twice, or tied, in another way."""
+    tensors = [tensor for part in lists for tensor in part if tensor is not None]
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    return any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans))
 
 
 def _judge(

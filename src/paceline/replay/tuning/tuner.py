@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline.replay import guesses, settings
+from paceline.replay import compat, guesses, settings
 from paceline.replay.backends import pools, trial
 from paceline.replay.garbage import no_collection
 from paceline.replay.refusal import first_line
@@ -44,6 +44,9 @@ def tuned(tape: Tape, results: int, inputs: Sequence[Any], resident: Sequence[bo
     """Nothing is changed by it. Call it below autograd, and `as_recorded`."""
     if guesses.tentative(tape) is not None or tape.written_bytes > _MOST_UNDONE:
         return Tuned(tape)
+    # Ranks choose their kernels apart, and nothing would make their weights equal again.
+    if compat.is_distributed() and any(_is_weight(inputs[i]) for i in tape.written):
+        return Tuned(tape)
     with budget.spending():
         tuner = _Tuner(tape, results, inputs, resident)
         try:
@@ -55,6 +58,10 @@ def tuned(tape: Tape, results: int, inputs: Sequence[Any], resident: Sequence[bo
         if tape.gpu is not None:
             pools.empty_cache()
         return best
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 class _Tuner:
