@@ -1,5 +1,6 @@
 """A region that reads its data on the host is split there, and still does what the code would."""
 
+import contextlib
 import math
 
 import pytest
@@ -95,6 +96,39 @@ def test_a_division_by_a_value_that_becomes_zero_is_handled_where_the_script_han
         return [normalised(torch.full((3,), size, device=device)) for size in sizes], total
 
     compare(scenario, device, "normalised")
+
+
+def perplexity(number):
+    try:
+        return math.exp(number)
+    except OverflowError:
+        return math.inf
+
+
+def perplexity_or_zero(number):
+    with contextlib.suppress(OverflowError):
+        return math.exp(number)
+    return 0.0
+
+
+@pytest.mark.parametrize("handled", [perplexity, perplexity_or_zero])
+@pytest.mark.parametrize("source", ["argument", "state", "float"])
+@pytest.mark.parametrize("use", ["returned", "fed", "dropped"])
+def test_arithmetic_that_fails_after_a_write_meets_its_handler(device, handled, source, use):
+    def scenario(device):
+        total, state = torch.zeros(3, device=device), torch.zeros((), device=device)
+
+        @paceline.replay
+        def report(x, loss):
+            total.add_(1)
+            read = x if source == "argument" else state
+            number = handled(loss if source == "float" else read.item())
+            return number if use == "returned" else total * (number if use == "fed" else 2)
+
+        losses = (1000.0 if step in (9, 14) else step / 7 for step in range(24))
+        return [report(state.fill_(loss).clone(), loss) for loss in losses], total
+
+    compare(scenario, device, "report")
 
 
 def test_a_check_of_every_gradient_reads_once_and_stops_at_the_first_bad_one(device, monkeypatch):

@@ -42,7 +42,8 @@ def difference(old: Recording, new: Recording) -> str | None:
 
 
 def _difference(old: Recording, new: Recording) -> str | None:
-    if any(map(operator.ne, guesses.outcomes(old.tape), guesses.outcomes(new.tape))):
+    outcomes = ([each.met_error, *guesses.outcomes(each.tape)] for each in (old, new))
+    if any(map(operator.ne, *outcomes)):
         return None  # its data took this call along another branch
     for before, after in zip_longest(_steps(old.tape), _steps(new.tape)):
         if before is None or after is None or not _agree(before, after):

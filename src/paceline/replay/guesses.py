@@ -7,6 +7,7 @@ wrong guess the little that it has changed is taken back, so the call can still 
 
 import collections
 import functools
+import operator
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from paceline.replay.refusal import Refusal, Where
 from paceline.replay.tape import Op, Ref, Tape, Value
 
 _MOST_UNDONE = 64 << 20  # bytes that every call would have to copy
+_INFALLIBLE = (operator.add, operator.sub, operator.mul, operator.neg, operator.eq, abs, bool)
 
 
 class WrongGuess(Refusal):
@@ -44,6 +46,16 @@ def _is_guess(op: Op) -> bool:
     return op.func is _check or getattr(op.func, "func", None) is _compute
 
 
+def _is_arithmetic(op: Op) -> bool:
+    return not (isinstance(op.func, compat.OpOverload) or op.is_view or op.is_collective)
+
+
+def fallible(tape: Tape) -> set[int]:
+    """The numbers whose arithmetic may raise an error for other values."""
+    steps = (op for op in tape.ops if _is_arithmetic(op) and op.func not in _INFALLIBLE)
+    return {slot for op in steps for slot in op.outs if slot is not None}
+
+
 def before_any(tape: Tape) -> Tape:
     """The part that is safe to run whatever the data."""
     end = next((i for i, op in enumerate(tape.ops) if op.func is _check), len(tape.ops))
@@ -61,13 +73,18 @@ def outcomes(tape: Tape) -> list[str]:
     return [repr(op.args[1].value) for op in tape.ops if op.func is _check]
 
 
-def inserted(tape: Tape, guessed: Iterable[Expectation], unknown: Container[int]) -> Tape:
-    """With a check for each guess. `unknown` has the numbers that depend on the call's data."""
+def inserted(
+    tape: Tape, guessed: Iterable[Expectation], unknown: Container[int], watched: Container[int]
+) -> Tape:
+    """With a check for each guess.
+
+    `unknown` has the numbers that depend on the call's data. A failure to compute one of them, or
+    a `watched` one, is a wrong guess too.
+    """
     expected: dict[int | None, Expectation] = {each.slot: each for each in guessed}
     writer = _Writer(tape)
     for op in tape.ops:
-        is_arithmetic = not isinstance(op.func, compat.OpOverload) and not op.is_view
-        if is_arithmetic and (expected or op.outs[0] in unknown):
+        if _is_arithmetic(op) and (expected or op.outs[0] in unknown or op.outs[0] in watched):
             op = replace(op, func=functools.partial(_compute, op.func))
         if op.outs and op.outs[0] in unknown:
             writer.put_off(op, expected.get(op.outs[0]))

@@ -16,7 +16,7 @@ from paceline.replay import compat, guesses, kinds, ops
 from paceline.replay.backends import loop
 from paceline.replay.recorder import Expectation, Recorder
 from paceline.replay.refusal import Refusal
-from paceline.replay.tape import Op, Tape, Value, pruned, sliced
+from paceline.replay.tape import Op, Tape, Value, numbers_first, pruned, sliced
 from paceline.replay.trace.inputs import Sources
 
 _LARGEST_STATE = 4096  # elements in a tensor that is read ahead
@@ -75,26 +75,39 @@ def _unchanged(now: tuple[list[Any], list[Tensor]], then: tuple[list[Any], list[
 
 
 def plan(
-    tape: Tape, recorder: Recorder, sources: Sources, stored: list[int], may_split: bool
+    tape: Tape,
+    recorder: Recorder,
+    sources: Sources,
+    stored: list[int],
+    may_split: bool,
+    *,
+    catches: bool,
 ) -> tuple[Tape, list[Lookahead]]:
-    """The tape to replay, and the checks before it."""
+    """The tape to replay, and the checks before it.
+
+    If the script `catches` exceptions, a call whose arithmetic fails must get to run as written.
+    """
     arguments = sources.arguments
     gradients = [each.position for each in sources.fetched if each.place.args[1:] == ("grad",)]
     origin = _data_reads(tape, arguments, [tape.inputs[position] for position in gradients])
     pinned = {expectation.slot: expectation for expectation in recorder.expectations}
     fed = [slot for op in tape.ops if isinstance(op.func, compat.OpOverload) for slot in op.reads]
     splits = [slot for slot in (*pinned, *stored, *fed) if slot in origin]
+    from_tensors = _descendants(tape, set(recorder.read_at))
+    fallible = guesses.fallible(tape) if catches else set()
+    splits += sorted(fallible.intersection(origin))
     if splits and not may_split:
         raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[splits[0]]))
     guessed = [pinned.pop(slot) for slot in list(pinned) if slot in origin]
     # Apart, so that a float that changes at every call does not cost a wait for the GPU.
-    from_tensors = _descendants(tape, set(recorder.read_at))
     groups = [
         [e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)
     ]
     checks = [Lookahead(tape, group, arguments) for group in groups if group]
     tape = pruned(tape, (op for check in checks for op in check.ops), [e.slot for e in guessed])
-    return guesses.inserted(tape, guessed, origin) if splits else tape, checks
+    if fallible and may_split:  # what fails first has nothing to take back
+        return guesses.inserted(numbers_first(tape), guessed, origin, fallible), checks
+    return guesses.inserted(tape, guessed, origin, ()) if splits else tape, checks
 
 
 def _data_reads(tape: Tape, arguments: int, gradients: list[int]) -> dict[int, int]:

@@ -46,6 +46,7 @@ class Recording:
     feeds_back: bool  # whether it may change a place that it read, and so what a next call reads
     differentiates: bool  # whether it makes a backward pass of its own
     accumulates: bool  # and one that adds to `.grad`
+    met_error: bool  # whether its arithmetic on a changing float raised one, which it handled
     unpacked: dict[int, int] = field(default_factory=dict)  # slots that stand in for inputs
     packs: tuple[int, ...] = ()  # the inputs that those are cut from
 
@@ -179,7 +180,7 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     tape = recorder.tape(made.slots)
     # One replica's wrong guess could not take back what the others have done by then.
     options = (state.inputs.sources, made.stored_numbers, loans is _NO_LOANS)
-    tape, checks = lookahead.plan(tape, recorder, *options)
+    tape, checks = lookahead.plan(tape, recorder, *options, catches=tracer.catches)
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()
@@ -188,7 +189,17 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     _callees[guards] = tracer.callees
     effects = (lent, drops_stores, feeds_back, tracer.differentiates, tracer.accumulates)
     return Recording(
-        tape, guards, checks, made, bumped, outline, spent, hooked, overwritten, *effects
+        tape,
+        guards,
+        checks,
+        made,
+        bumped,
+        outline,
+        spent,
+        hooked,
+        overwritten,
+        *effects,
+        tracer.met_error,
     )
 
 

@@ -61,6 +61,14 @@ def instructions(code: CodeType) -> dict[int, tuple[dis.Instruction, int]]:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
+def has_handler(code: CodeType) -> bool:
+    """Whether it has a `try`, or uses `contextlib.suppress`. No other `with` counts."""
+    names = [instruction.opname for instruction in dis.get_instructions(code)]
+    has_try = names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
+    return has_try or "SETUP_FINALLY" in names or "suppress" in code.co_names  # 3.10's `try`
+
+
 def _depths(code: CodeType, listed: list[dis.Instruction]) -> dict[int, int]:
     index = {instruction.offset: i for i, instruction in enumerate(listed)}
     handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]

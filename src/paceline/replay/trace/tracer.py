@@ -66,6 +66,8 @@ class Tracer:
         self.new_cells: dict[int, Any] = {}
         self.spent: set[compat.Node] = set()  # nodes whose saved tensors a backward pass freed
         self.callees: set[CodeType] = set()
+        self.catches = False  # whether any of the script's code in the call handles exceptions
+        self.met_error = False  # in arithmetic on a changing float
         self.differentiates = self.accumulates = False  # by a backward pass inside the call
         self.custom_function: Where | None = None  # the last call of a custom autograd function
         self.current: Cursor | None = None
@@ -121,6 +123,7 @@ class Tracer:
         if self.current is not None:
             self.callees.add(code)
         self._codes[id(code)] = (code, _prepared(code, code.co_filename))
+        self.catches |= is_users(code.co_filename) and frames.has_handler(code)
         for number in flatten(code.co_consts):
             if type(number) is float:
                 self.state.numbers.constant(number)
@@ -196,6 +199,7 @@ class Cursor:
         if self._offer is not None:
             for slot in self._offer.slots():
                 self._recorder.pin(slot)
+        self.tracer.met_error |= any(id(x) in self.state.numbers.slots for x in self._operands)
         self._use(self._operands)
         self._expected = self._then = self._offer = self._recorder.offer = None
 
