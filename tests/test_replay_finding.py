@@ -17,7 +17,7 @@ from replaying import Net, batch, compare, enabled, entry, on_each_device
 from torch import nn
 
 from paceline.replay import ledger
-from paceline.replay.finding import stand_in, survey
+from paceline.replay.finding import finder, stand_in, survey
 from paceline.replay.finding.finder import FINDER
 from paceline.replay.tuning import budget
 from paceline.report.summary import summarize
@@ -151,6 +151,21 @@ def test_the_callees_of_a_refused_function_get_their_turn():
 def test_a_later_phase_is_surveyed_too():
     after = lambda step, model, average: blend(average, model) if step > 100 else None  # noqa: E731
     compare(lambda d: loop(d, after, steps=300), "cpu", "blend")
+
+
+@pytest.mark.parametrize("seconds, surveys", [(0.0, 1), (1e6, 2)])
+def test_a_later_survey_waits_until_it_is_a_small_share_of_the_time(monkeypatch, seconds, surveys):
+    clock, begun, start = types.SimpleNamespace(perf_counter=lambda: 0.0), [], survey.Survey.start
+    monkeypatch.setattr(finder, "time", clock)
+    monkeypatch.setattr(survey.Survey, "start", lambda *args: begun.append(start(*args)))
+    with enabled("auto"):
+        model = nn.Linear(2, 2)
+        for step in range(700):
+            if step == 600:
+                assert len(begun) == 1
+                clock.perf_counter = lambda: seconds
+            model(torch.ones(2))
+    assert len(begun) == surveys
 
 
 def test_a_long_survey_ends_between_steps_and_so_finds_the_outermost_function(monkeypatch):

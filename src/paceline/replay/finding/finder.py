@@ -4,6 +4,7 @@ import atexit
 import gc
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, GeneratorType
@@ -22,6 +23,7 @@ from paceline.replay.tuning import budget
 
 # All in calls of outermost regions. A later survey finds what a later phase of the script calls.
 _SURVEY_CALLS, _SECOND_SURVEY, _GROWTH = 48, 512, 8
+_TIME_SHARE = 0.005  # that later surveys may take
 _PATIENCE = 32  # a function's calls without a recording
 _MOST_ALIKE = 4  # functions with one code
 _MOST_LOSSES = 3  # of recordings that had not paid for themselves
@@ -110,6 +112,7 @@ class Finder:
         self.found: list[_Found] = []
         self._survey: Survey | None = None
         self._calls_left = 0
+        self._not_before = 0.0
         self._tried: set[CodeType] = set()
         self._nominees: dict[CodeType, Visit] = {}
 
@@ -126,11 +129,11 @@ class Finder:
             gc.callbacks.remove(self._on_collection)
         for each in list(self.found):
             each.remove()
-        self._survey, self._tried, self._nominees = None, set(), {}
+        self._survey, self._tried, self._nominees, self._not_before = None, set(), {}, 0.0
 
     def look_again(self) -> None:
         """A function was given up, so those that it calls get their turn."""
-        ENGINE.survey_at, self._calls_left = 0, _SURVEY_CALLS
+        ENGINE.survey_at, self._calls_left, self._not_before = 0, _SURVEY_CALLS, 0.0
 
     def let_go(self) -> None:
         """The script may be done with a model that only a function's guards still hold."""
@@ -160,12 +163,17 @@ class Finder:
             self._survey = None
             soonest = 0 if current.was_cut_short() else _SECOND_SURVEY
             ENGINE.survey_at = max(soonest, _GROWTH * ENGINE.calls)
+            if ENGINE.mode == "auto" and not current.was_cut_short():
+                self._not_before = time.perf_counter() + current.delay() / _TIME_SHARE
         with current.around_region(is_shunned=kind == "optimizer"):
             self._adopt()
             return run()
 
     def _begin(self) -> None:
         if self._survey is not None or ENGINE.survey_at > ENGINE.calls:
+            return
+        if time.perf_counter() < self._not_before:
+            ENGINE.survey_at = ENGINE.calls + _SURVEY_CALLS
             return
         self._calls_left = _SURVEY_CALLS
         self._survey = Survey(self._nominate, self._tried, ENGINE.mode == "auto")

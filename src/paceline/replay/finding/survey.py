@@ -26,8 +26,9 @@ from paceline.replay.refusal import is_users
 
 CLIP: Any = inspect.unwrap(torch.nn.utils.clip_grad_norm_)
 
-# A million events are about a second's delay. With enough, a survey ends at an optimizer's step,
-# since the call that it broke off anywhere else might have been worth more than its callees.
+_EVENT_SECONDS = 1e-6  # about what each delays the script
+# With enough, a survey ends at an optimizer's step, since the call that it broke off anywhere else
+# might have been worth more than its callees.
 _ENOUGH_EVENTS, _MOST_EVENTS = 1_000_000, 4_000_000
 _LEAST_SECONDS = 1.5e-4  # a replay's own cost is about half of this
 # A function that calls models records them anew, which takes some ten times as long as a call.
@@ -171,6 +172,10 @@ class Survey:
                     visit.elsewhere += seconds
         except Exception:  # which would be raised in the script
             self.is_over = True
+
+    def delay(self) -> float:
+        """An estimate of the seconds that it has cost."""
+        return self._events * _EVENT_SECONDS
 
     def was_cut_short(self) -> bool:
         return self._events > _ENOUGH_EVENTS
