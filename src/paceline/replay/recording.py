@@ -46,7 +46,7 @@ class Recording:
     feeds_back: bool  # whether it may change a place that it read, and so what a next call reads
     differentiates: bool  # whether it makes a backward pass of its own
     accumulates: bool  # and one that adds to `.grad`
-    met_error: bool  # whether its arithmetic on a changing float raised one, which it handled
+    met_error: bool  # whether its arithmetic on a changing float raised an error that it handled
     unpacked: dict[int, int] = field(default_factory=dict)  # slots that stand in for inputs
     packs: tuple[int, ...] = ()  # the inputs that those are cut from
 

@@ -21,9 +21,10 @@ from paceline.replay.finding.stand_in import StandIn, functions_with
 from paceline.replay.finding.survey import Survey, Visit
 from paceline.replay.tuning import budget
 
+_TIME_SHARE = 0.005  # that later surveys may take
+
 # All in calls of outermost regions. A later survey finds what a later phase of the script calls.
 _SURVEY_CALLS, _SECOND_SURVEY, _GROWTH = 48, 512, 8
-_TIME_SHARE = 0.005  # that later surveys may take
 _PATIENCE = 32  # a function's calls without a recording
 _MOST_ALIKE = 4  # functions with one code
 _MOST_LOSSES = 3  # of recordings that had not paid for themselves
