@@ -46,13 +46,9 @@ def _is_guess(op: Op) -> bool:
     return op.func is _check or getattr(op.func, "func", None) is _compute
 
 
-def _is_arithmetic(op: Op) -> bool:
-    return not (isinstance(op.func, compat.OpOverload) or op.is_view or op.is_collective)
-
-
 def fallible(tape: Tape) -> set[int]:
     """The numbers whose arithmetic may raise an error for other values."""
-    steps = (op for op in tape.ops if _is_arithmetic(op) and op.func not in _INFALLIBLE)
+    steps = (op for op in tape.ops if op.is_arithmetic and op.func not in _INFALLIBLE)
     return {slot for op in steps for slot in op.outs if slot is not None}
 
 
@@ -84,7 +80,7 @@ def inserted(
     expected: dict[int | None, Expectation] = {each.slot: each for each in guessed}
     writer = _Writer(tape)
     for op in tape.ops:
-        if _is_arithmetic(op) and (expected or op.outs[0] in unknown or op.outs[0] in watched):
+        if op.is_arithmetic and (expected or op.outs[0] in unknown or op.outs[0] in watched):
             op = replace(op, func=functools.partial(_compute, op.func))
         if op.outs and op.outs[0] in unknown:
             writer.put_off(op, expected.get(op.outs[0]))

@@ -93,13 +93,13 @@ def plan(
     pinned = {expectation.slot: expectation for expectation in recorder.expectations}
     fed = [slot for op in tape.ops if isinstance(op.func, compat.OpOverload) for slot in op.reads]
     splits = [slot for slot in (*pinned, *stored, *fed) if slot in origin]
-    from_tensors = _descendants(tape, set(recorder.read_at))
     fallible = guesses.fallible(tape) if catches else set()
     splits += sorted(fallible.intersection(origin))
     if splits and not may_split:
         raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[splits[0]]))
     guessed = [pinned.pop(slot) for slot in list(pinned) if slot in origin]
     # Apart, so that a float that changes at every call does not cost a wait for the GPU.
+    from_tensors = _descendants(tape, set(recorder.read_at))
     groups = [
         [e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)
     ]

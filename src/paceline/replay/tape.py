@@ -68,6 +68,11 @@ class Op:
     def is_collective(self) -> bool:
         return self.func is collectives.all_gather or self.func is collectives.all_reduce
 
+    @property
+    def is_arithmetic(self) -> bool:
+        """On a tape as it was recorded, whether it works on Python numbers."""
+        return not (isinstance(self.func, compat.OpOverload) or self.is_view or self.is_collective)
+
     def arguments(self) -> list[Any]:
         return flatten((*self.args, *self.kwargs.values()))
 
@@ -235,11 +240,10 @@ def numbers_first(tape: Tape) -> Tape:
         return tape
     early, late = [], []
     for op in tape.ops:
-        is_arithmetic = not isinstance(op.func, compat.OpOverload)
-        is_movable = is_arithmetic or op.func is torch.ops.aten.scalar_tensor.default
+        is_movable = op.is_arithmetic or op.func is torch.ops.aten.scalar_tensor.default
         if is_movable and op.reads and numbers.issuperset(op.reads):
             early.append(op)
-            numbers.update(slot for slot in op.outs if slot is not None and is_arithmetic)
+            numbers.update(slot for slot in op.outs if slot is not None and op.is_arithmetic)
         else:
             late.append(op)
     return replace(tape, ops=(*early, *late))

@@ -61,7 +61,6 @@ def instructions(code: CodeType) -> dict[int, tuple[dis.Instruction, int]]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
 def has_handler(code: CodeType) -> bool:
     """Whether it has a `try`, or uses `contextlib.suppress`. No other `with` counts."""
     names = [instruction.opname for instruction in dis.get_instructions(code)]

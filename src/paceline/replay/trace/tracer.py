@@ -34,6 +34,7 @@ class _Code:
     is_users: bool
     is_generator: bool
     is_muted: bool  # neither it nor what it calls is part of the region
+    catches: bool  # it is the script's, and handles exceptions
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,7 +57,10 @@ def _prepared(code: CodeType, filename: str) -> _Code:
         previous = step.instruction
     generator = bool(code.co_flags & inspect.CO_GENERATOR)
     count = len(frames.local_names(code))
-    return _Code(wanted, count, is_users(filename), generator, compat.is_operator_lookup(code))
+    catches = is_users(filename) and frames.has_handler(code)
+    return _Code(
+        wanted, count, is_users(filename), generator, compat.is_operator_lookup(code), catches
+    )
 
 
 class Tracer:
@@ -122,8 +126,9 @@ class Tracer:
             raise Refusal("registers a hook, as a module's backward hooks do too")
         if self.current is not None:
             self.callees.add(code)
-        self._codes[id(code)] = (code, _prepared(code, code.co_filename))
-        self.catches |= is_users(code.co_filename) and frames.has_handler(code)
+        prepared = _prepared(code, code.co_filename)
+        self._codes[id(code)] = (code, prepared)
+        self.catches |= prepared.catches
         for number in flatten(code.co_consts):
             if type(number) is float:
                 self.state.numbers.constant(number)
