@@ -97,6 +97,34 @@ def test_a_late_rank_is_spared_if_those_that_gave_up_on_it_end_well(job):
     assert "Missing: rank 1" in warning
 
 
+@pytest.mark.parametrize("in_cycle", [False, True])
+def test_a_model_may_outlive_its_group_while_gloo_is_busy(job, in_cycle):
+    """Plain PyTorch deadlocks here. The callback only makes sure that Gloo needs the GIL."""
+    script = f"""
+    import gc
+    dist.init_process_group("gloo", timeout=AT_FIRST)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    model.again = [model] if {in_cycle} else []
+    for _ in range(8):
+        model(torch.ones(2)).sum().backward()
+    time.sleep(2 * dist.get_rank())
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(id)
+    dist.destroy_process_group()
+    del model
+    gc.collect()
+    assert not any("gloo" in name for name in threads()), threads()
+    """
+    threads = """
+    import pathlib
+    def threads():
+        return [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+    """
+    launching.write(job.folder, "ending.py", "import torch._dynamo", TIMEOUTS, threads, script)
+    for rank in "01":
+        job.python(*PACED, "ending.py", RANK=rank, WORLD_SIZE="2")
+    assert job.finish() == [0, 0], job.output()
+
+
 def test_a_healthy_job_with_long_pauses_hears_nothing(job):
     script = """
     import socket

@@ -1,5 +1,6 @@
 """Around DDP's call of its model: tell replay of the buckets, and `takeover` of the replay."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -8,8 +9,14 @@ from paceline.parallel.ranks import takeover
 from paceline.replay import compat, reducer
 from paceline.replay.engine import ENGINE
 
+# By PyTorch's reducer, so that it is never the last to let go of its group. It would wait for
+# Gloo's threads with the GIL held, and they need the GIL to free their last collective.
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
 
 def run_module(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (native := getattr(ddp, "reducer", None)) is not None:
+        _groups[native] = ddp.process_group
     if ENGINE.quiet:
         return original(ddp, *args, **kwargs)
     outer = reducer.current
