@@ -412,7 +412,6 @@ def train(rank, options, folder):
     if rank == 0:
         clock.report()
         results.save(**trainer.states())
-    ranks.leave(options)
 
 
 def main():

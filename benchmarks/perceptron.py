@@ -33,6 +33,7 @@ def main():
         optimizer.step()
     print(1000 * (time.perf_counter() - began) / steps, flush=True)
     if dist.is_initialized():
+        del model  # PyTorch can deadlock if it outlives its Gloo group
         dist.barrier()
         dist.destroy_process_group()
 

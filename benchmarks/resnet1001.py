@@ -158,7 +158,6 @@ def work(rank, options, folder):
     if rank == 0:
         clock.report()
         results.save(model=model.state_dict())
-    ranks.leave(options)
 
 
 def main():

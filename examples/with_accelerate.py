@@ -22,14 +22,8 @@ class VisionTransformer(nn.Module):
         return self.head(self.encoder(tokens).mean(1))
 
 
-def main():
-    options = shared.parse(__doc__, precision=("no", "fp16", "bf16"))
+def train(accelerator, options):
     layers, width, batch = (2, 16, 8) if options.tiny else (6, 192, 64)
-    accelerator = Accelerator(
-        mixed_precision=options.precision,
-        gradient_accumulation_steps=2,
-        cpu=not torch.cuda.is_available(),
-    )
     network = VisionTransformer(layers, width)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-3)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995)
@@ -49,6 +43,17 @@ def main():
         stopwatch()
     if accelerator.is_main_process:
         stopwatch.finish(network, options)
+
+
+def main():
+    options = shared.parse(__doc__, precision=("no", "fp16", "bf16"))
+    accelerator = Accelerator(
+        mixed_precision=options.precision,
+        gradient_accumulation_steps=2,
+        cpu=not torch.cuda.is_available(),
+    )
+    train(accelerator, options)
+    accelerator.free_memory()  # PyTorch can deadlock if a DDP model outlives its Gloo group
     accelerator.end_training()
 
 

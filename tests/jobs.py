@@ -89,6 +89,7 @@ def train(rank, size):
             torch.save((step, net.state_dict(), optimizer.state_dict()), "saved.pt")
     digest = hashlib.sha1(repr([p.tolist() for p in net.parameters()]).encode()).hexdigest()
     print(f"weights {digest}\\n", end="", flush=True)
+    del model  # plain PyTorch can deadlock if it outlives its Gloo group
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,5 +1,6 @@
 """The `--ddp` option: a process for each device id."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -43,9 +44,17 @@ def start(train, parser, options, batch):
         parser.error("with --ddp, the number of devices must divide the batch")
     with tempfile.TemporaryDirectory() as folder:
         if options.ddp:
-            torch.multiprocessing.spawn(train, (options, Path(folder)), len(options.device_ids))
+            arguments = (train, options, Path(folder))
+            torch.multiprocessing.spawn(_serve, arguments, len(options.device_ids))
         else:
             train(0, options, Path(folder))
+
+
+def _serve(rank, train, options, folder):
+    train(rank, options, folder)
+    gc.collect()  # PyTorch can deadlock if a DDP model outlives its Gloo group
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 def join(rank, options, device, folder):
@@ -63,9 +72,3 @@ def join(rank, options, device, folder):
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     options.device_ids = [options.device_ids[rank]]
     return ranks
-
-
-def leave(options):
-    if options.ddp:
-        dist.barrier()
-        dist.destroy_process_group()
