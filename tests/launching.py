@@ -1,5 +1,6 @@
 """Run one script under `python` and under `paceline run`, to compare the two."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,9 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 import paceline
 
 SOURCE = str(Path(paceline.__file__).parents[1])
+PATIENCE = 500  # seconds; pytest's own timeout does not reach a thread that waits for a process
 
 # Gives the summary something to say without the cost of importing torch. It does nothing under
 # plain Python.
@@ -74,16 +78,31 @@ def environment(changes: Mapping[str, str | None] | None = None) -> dict[str, st
 def python(
     folder: Path, *arguments: str, stdin: str = "", env: Mapping[str, str | None] | None = None
 ) -> Outcome:
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, *arguments],
         cwd=folder,
         env=environment(env),
-        input=stdin,
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         encoding="utf-8",
         errors="backslashreplace",
-    )
-    return Outcome(done.returncode, done.stdout, done.stderr)
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(stdin, PATIENCE)
+        except BaseException:
+            _kill_family(process.pid)
+            raise
+    return Outcome(process.returncode, stdout, stderr)
+
+
+def _kill_family(pid: int) -> None:
+    """Ranks are in sessions of their own, so a signal to the group would miss them."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 def run(
