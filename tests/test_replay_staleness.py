@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import types
+import typing
 import warnings
 import weakref
 
@@ -24,7 +25,7 @@ import torch
 from replaying import Net, batch, compare, enabled, entry, train
 from torch import nn
 
-from paceline.replay import reads, stamps
+from paceline.replay import kinds, reads, stamps
 
 SCALE = 2
 Pair = collections.namedtuple("Pair", "first second")
@@ -397,6 +398,48 @@ def test_a_class_registered_elsewhere_costs_no_replay():
         abc.ABCMeta("Abstract", (), {}).register(int)
 
     assert replays(as_an_import_might) == replays(lambda step: None) > 0
+
+
+HINTS = {
+    "union": lambda item: typing.Union.__getitem__((collections.abc.Sequence[item], int)),
+    "literal": lambda item: typing.Literal[item.__name__],
+    "annotated": lambda item: typing.Annotated[int, item],
+    "callable": lambda item: typing.Callable[[item], int | None],
+}
+
+
+def forget_hints(step=None):
+    """As any import may, since `typing` remembers only so many."""
+    for size in range(200):
+        for make in HINTS.values():
+            make(type(f"Class{size}", (), {}))
+
+
+@pytest.mark.parametrize("make", HINTS.values(), ids=HINTS)
+def test_a_type_hint_that_is_made_anew_costs_no_replay(make):
+    def replays(before):
+        make(torch.Tensor)
+        with enabled():
+            model = Net(lambda self, hidden: typing.cast(make(torch.Tensor), hidden))
+            train(model, "cpu", before)
+            return entry("Net").replayed
+
+    assert replays(lambda step: step == 4 and forget_hints()) == replays(None) > 0
+
+
+@pytest.mark.parametrize("make", HINTS.values(), ids=HINTS)
+def test_type_hints_are_the_same_only_in_all_their_parts(make):
+    first = make(str)
+    forget_hints()
+    assert make(str) is not first
+    assert kinds.same(first, make(str))
+    assert not kinds.same(first, make(bytes))
+
+
+def test_type_hints_that_are_only_equal_are_not_the_same():
+    assert not kinds.same(int | str, str | int)
+    assert not kinds.same(tuple[int], next(iter(tuple[int])))  # which is `*tuple[int]`
+    assert not kinds.same(list[int], set[int])
 
 
 def freeze_statistics(model):

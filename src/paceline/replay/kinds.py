@@ -13,6 +13,7 @@ import torch
 
 T = TypeVar("T")
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
+_HINT_PARTS = ("__origin__", "__args__", "__metadata__", "__unpacked__")
 
 # Immutable, with nothing inside: an equal value serves as well as the same object.
 ATOMS = frozenset(
@@ -136,6 +137,14 @@ def _is_only_its_fields(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_make") and not cls.__dictoffset__
 
 
+def _hint_parts(obj: Any) -> tuple[Any, ...] | None:
+    """Those of a type hint such as `Union[int, str]`, which `typing` makes anew now and then."""
+    if type(obj).__module__ != "typing" and type(obj) not in (types.GenericAlias, types.UnionType):
+        return None
+    origin, args, *rest = (getattr(obj, name, None) for name in _HINT_PARTS)
+    return None if args is None else (origin, args, *rest)
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether code that was given `first` would do just the same with `second`."""
     if first is second:
@@ -153,4 +162,7 @@ def same(first: Any, second: Any) -> bool:
     if type(first) is types.MethodType:
         return first.__self__ is second.__self__ and first.__func__ is second.__func__
     is_enum = is_from_pybind(type(first)) and hasattr(type(first), "__members__")
-    return (is_atom(first) or is_enum) and bool(first == second)
+    if is_atom(first) or is_enum:
+        return bool(first == second)
+    parts = _hint_parts(first)
+    return parts is not None and same(parts, _hint_parts(second))
