@@ -15,6 +15,7 @@ import paceline
 from paceline.replay import ledger
 from paceline.replay.autograd import saved
 from paceline.replay.backends import loop, trial
+from paceline.replay.engine import ENGINE
 from paceline.replay.tuning import budget, fusing, kernels, layouts, store, tuner
 
 ROUNDING = 1e-9
@@ -377,6 +378,48 @@ def test_weights_that_share_memory_keep_their_update(device, name, tie, uncompil
 
     compare(scenario, device, tune=600)
     assert "a fused optimizer" not in entry(name).tuned
+
+
+def tied(first, second):
+    second.data = first.data
+
+
+def transposed(first, second):
+    second.grad = second.grad.t()
+
+
+def negated(first, second):
+    second.grad = torch._neg_view(second.grad)
+
+
+def expanded(first, second):
+    second.grad = second.grad[:1].expand(3, 3)
+
+
+def shared(first, second):
+    second.grad = first.grad
+
+
+@on_each_device
+@pytest.mark.parametrize("change", [tied, transposed, negated, expanded, shared])
+def test_tensors_that_stop_suiting_the_fused_update_get_the_usual_one(
+    device, change, uncompiled, monkeypatch
+):
+    def scenario(device):
+        weights = [nn.Parameter(torch.randn(3, 3).to(device)) for _ in range(2)]
+        optimizer = torch.optim.Adam(weights, 0.1, foreach=False)
+        for step in range(10):
+            for weight in weights:
+                weight.grad = weight.detach().cos()
+            if step >= 6:
+                change(*weights)
+            optimizer.step()
+        return weights
+
+    changes = []
+    monkeypatch.setattr(ENGINE, "note_tuning", changes.append)
+    compare(scenario, device, tolerance=1e-6, tune=600, skip=["Adam"])
+    assert changes == ["a fused optimizer"] * 6
 
 
 def test_half_precision_weights_keep_their_update(uncompiled):

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, recording, settings
-from paceline.replay.backends.copies import is_dense
 from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
-from paceline.replay.tuning import accuracy, budget, store
+from paceline.replay.tuning import accuracy, budget, operands, store
+from paceline.replay.tuning.operands import Lists
 
 FUSED = "a fused optimizer"
-Lists = list[list[Any]]  # the parameters, then their gradients, then each kind of state
 Update = Callable[..., None]
 _SAMPLE_BYTES = 32 << 20
 _RUNS, _MARGIN, _WORSE = 3, 1.05, 2.0
@@ -91,40 +90,15 @@ def _is_chosen(original: Update, family: _Family, lists: Lists, options: dict[st
     if settings.active.tune is None or not lists[0] or has_tensors or torch.is_grad_enabled():
         return False
     updated = lists[:-1] if family.counts_steps else lists
-    if not family.is_plain(options) or not _are_alike(updated) or _overlap(updated):
+    if not family.is_plain(options) or (weights := operands.name_if_fit(updated)) is None:
         return False
-    first, switches = lists[0][0], [name for name, on in options.items() if on is True]
-    work = (original.__name__, first.dtype, [tuple(p.shape) for p in lists[0]], switches)
-    key = (first.device, repr(work))
+    work = (original.__name__, weights, *(name for name, on in options.items() if on is True))
+    key = (lists[0][0].device, work)
     if key not in _verdicts:
         # A verdict must never change, or an audit would find other operations than it recorded.
         is_free = not recording.is_going_well() and budget.total() > 0
         _verdicts[key] = is_free and _judge(original, family, lists, options, store.digest(work))
     return _verdicts[key] and not any(item is None for part in lists for item in part)
-
-
-def _are_alike(lists: Lists) -> bool:
-    first = lists[0][0]
-    if first.dtype not in (torch.float32, torch.float64):  # they would compute halves in float32
-        return False
-    for parameter, *others in zip(*filter(None, lists), strict=True):
-        form = (first.dtype, first.device, parameter.stride())
-        for tensor in (parameter, *(other for other in others if other is not None)):
-            if (
-                not compat.is_ordinary(tensor)
-                or (tensor.dtype, tensor.device, tensor.stride()) != form
-            ):
-                return False
-        if not parameter.is_contiguous() and not is_dense(parameter):
-            return False
-    return True
-
-
-def _overlap(lists: Lists) -> bool:
-    """The fused kernels would update a weight that is listed twice, or tied, in another way."""
-    tensors = [tensor for part in lists for tensor in part if tensor is not None]
-    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
-    return any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans))
 
 
 def _judge(
