@@ -16,7 +16,7 @@ from paceline.replay import ledger
 from paceline.replay.autograd import saved
 from paceline.replay.backends import loop, trial
 from paceline.replay.engine import ENGINE
-from paceline.replay.tuning import budget, fusing, kernels, layouts, store, tuner
+from paceline.replay.tuning import accuracy, budget, fusing, kernels, layouts, store, tuner
 
 ROUNDING = 1e-9
 
@@ -260,6 +260,13 @@ def test_a_second_start_measures_nothing(rigged):
     first, timed = measured(), rigged[0]
     timed.clear()
     assert measured() == first == [tuner.CHANNELS_LAST, tuner.FUSED] and not timed
+
+
+def test_a_second_start_does_not_try_a_layout_that_was_less_accurate(rigged, monkeypatch, capsys):
+    move, errors = layouts.channels_last, [accuracy.Error(1e-4, 1e-3, 0.0)]
+    monkeypatch.setattr(layouts, "channels_last", lambda *a: move(*a)._replace(errors=errors))
+    assert measured() == [tuner.FUSED] and "keeps its layout" in capsys.readouterr().err
+    assert measured() == [tuner.FUSED] and "keeps its layout" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

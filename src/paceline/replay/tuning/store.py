@@ -1,6 +1,6 @@
 """Choices on disk, one small file for each. Whatever cannot be read is simply measured again.
 
-A file only says what was faster. Accuracy is checked at every start, so none can change a result.
+A file only says what to try. Accuracy is checked at every start, so none can change a result.
 """
 
 import contextlib

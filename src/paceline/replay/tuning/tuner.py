@@ -96,7 +96,7 @@ class _Tuner:
         may_move = layouts.is_worth_trying(tape)
         choice = saved or Choice(may_move and self._prefers_channels_last(), budget=budget.total())
         if may_move and choice.channels_last:
-            self._relay()
+            choice.channels_last = self._relay()  # or each start would check it in vain
         fusion = Fusion(self.best.tape)
         if saved is None:
             share = _FORWARD_SHARE if len(tape.outputs) > self._results else _SHARE
@@ -126,7 +126,7 @@ class _Tuner:
         before, after = (trial.timed(t, self._inputs, self._resident) for t in (usual, moved))
         return after.seconds * _MARGIN < before.seconds
 
-    def _relay(self) -> None:
+    def _relay(self) -> bool:
         with trial.undone(self._tape, self._inputs):
             moved = layouts.channels_last(self._tape, self._results, self._inputs, True)
         # cuDNN may use TF32 in one layout and not in the other, so it is their sum that counts.
@@ -136,5 +136,6 @@ class _Tuner:
         is_accurate = accuracy.Error(original, candidate, floor).is_within(_WORSE)
         if is_accurate and accuracy.are_near(self._expected, moved.results):
             self.best = Tuned(moved.tape, (CHANNELS_LAST,))
-        else:
-            budget.say_once("layout", "a pass keeps its layout, since the other is less accurate")
+            return True
+        budget.say_once("layout", "a pass keeps its layout, since the other is less accurate")
+        return False
