@@ -388,6 +388,17 @@ def test_a_read_that_cannot_be_guarded_runs_as_written(name):
     assert entry("Net").reason
 
 
+def test_a_count_of_gpus_that_does_not_start_cuda_is_guarded(monkeypatch):
+    def scenario(device):
+        def hide(step):
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0" if step < 6 else "")
+
+        model = Net(lambda self, hidden: hidden * (2 + torch.cuda._device_count_nvml()))
+        return train(model, device, hide, steps=13)
+
+    compare(scenario, "cpu", "Net")
+
+
 def test_a_class_registered_elsewhere_costs_no_replay():
     def replays(before):
         with enabled():

@@ -51,6 +51,10 @@ def is_operator_lookup(code: CodeType) -> bool:
     return code is torch._library.simple_registry.find_torch_dispatch_rule.__code__
 
 
+# What `torch.cuda.is_available` asks, once Lightning is imported and until CUDA is in use.
+count_gpus_by_nvml: Any = torch.cuda._device_count_nvml
+
+
 def schema(op: Any) -> Any:
     return op._schema
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.hooks import RemovableHandle
 
-from paceline.replay import compat, kinds, skipping
+from paceline.replay import compat, kinds, places, skipping
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, Where, internal, is_users
 from paceline.replay.scalars import Offer
@@ -58,9 +58,8 @@ def _prepared(code: CodeType, filename: str) -> _Code:
     generator = bool(code.co_flags & inspect.CO_GENERATOR)
     count = len(frames.local_names(code))
     catches = is_users(filename) and frames.has_handler(code)
-    return _Code(
-        wanted, count, is_users(filename), generator, compat.is_operator_lookup(code), catches
-    )
+    is_muted = compat.is_operator_lookup(code) or code is compat.count_gpus_by_nvml.__code__
+    return _Code(wanted, count, is_users(filename), generator, is_muted, catches)
 
 
 class Tracer:
@@ -124,6 +123,8 @@ class Tracer:
             raise Refusal(f"calls {code.co_name}, which is skipped")
         if code is RemovableHandle.__init__.__code__:
             raise Refusal("registers a hook, as a module's backward hooks do too")
+        if code is compat.count_gpus_by_nvml.__code__:  # muted, so its answer is guarded
+            self.state.read(places.result(compat.count_gpus_by_nvml, (), {}))
         if self.current is not None:
             self.callees.add(code)
         prepared = _prepared(code, code.co_filename)
