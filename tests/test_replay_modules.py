@@ -230,7 +230,11 @@ def test_a_float_argument_that_changes_every_step(device, name, kind):
         model = Net(FLOATS[name]).to(device)
         return train(model, device, args=lambda step: [kind(0.1 + step / 25)], steps=24)
 
-    compare(scenario, device, "Net", 1e-13, share=0.6)
+    if name == "tensor" and hasattr(kind, "__dlpack__"):
+        compare(scenario, device)
+        assert "pass float(x)" in entry("Net").reason
+    else:
+        compare(scenario, device, "Net", 1e-13, share=0.6)
 
 
 def test_a_changing_factor_changes_no_bit(device):

@@ -187,6 +187,7 @@ _REASONS = {
     "_io": _PRINTS,
     "io": _PRINTS,
     "print": _PRINTS,
+    "torch._C._from_dlpack": "makes a tensor through DLPack; for a NumPy number, pass float(x)",
     "torch._C.Generator": "seeds or saves a random generator",
     "torch._C._dynamo": "runs code under torch.compile, which Paceline leaves alone",
     "torch._C._CUDAGraph": "uses the script's own CUDA graph, which Paceline leaves alone",
