@@ -429,6 +429,38 @@ def test_tensors_that_stop_suiting_the_fused_update_get_the_usual_one(
     assert changes == ["a fused optimizer"] * 6
 
 
+@on_each_device
+@pytest.mark.parametrize("skip", [[], ["Adam"]])
+@pytest.mark.parametrize("step", [lambda other: other, lambda other: other.reshape(1).clone()])
+def test_unusual_counts_of_steps_get_the_usual_update(device, step, skip, uncompiled):
+    def scenario(device):
+        weights = [nn.Parameter(torch.randn(3).to(device)) for _ in range(2)]
+        optimizer = torch.optim.Adam(weights, 0.1, foreach=False)
+        for number in range(12):
+            for weight in weights:
+                weight.grad = weight.detach().cos()
+            if number == 6:
+                optimizer.state[weights[1]]["step"] = step(optimizer.state[weights[0]]["step"])
+            optimizer.step()
+        return weights
+
+    compare(scenario, device, tolerance=1e-6, tune=600, skip=skip)
+    assert "a fused optimizer" in entry("Adam").tuned
+
+
+@pytest.mark.parametrize("skip", [[], ["Adam"]])
+def test_a_beta_of_one_is_still_an_error(skip, uncompiled):
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad, optimizer = torch.ones(3), torch.optim.Adam([weight])
+    with enabled(tune=600, skip=skip):
+        for _ in range(6):
+            optimizer.step()
+        assert entry("Adam").tuned == ["a fused optimizer"]
+        optimizer.param_groups[0]["betas"] = (1.0, 0.999)
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step()
+
+
 def test_half_precision_weights_keep_their_update(uncompiled):
     def scenario():
         weight = nn.Parameter(torch.linspace(0, 1, 50).bfloat16())

@@ -29,15 +29,19 @@ class _Form(NamedTuple):
 _forms: dict[tuple[int, ...], collections.deque[_Form]] = {}  # by the lists' lengths
 
 
-def name_if_fit(lists: Lists) -> str | None:
-    """A name for the parameters' type and shapes, which is the same in any process."""
+def name_if_fit(lists: Lists, counts_steps: bool) -> str | None:
+    """A name for the parameters' type and shapes, which is the same in any process.
+
+    With `counts_steps`, the last list holds each parameter's number of steps.
+    """
     tensors = [item for item in itertools.chain(*lists) if item is not None]
     lengths = tuple(map(len, lists))
     is_whole = len(tensors) == sum(lengths)  # a momentum may be yet to be made
     known = _forms.get(lengths, ()) if is_whole else ()
     form = next((each for each in known if each.holds(*tensors)), None)
     if form is None:
-        if not _are_alike(lists):
+        updated, steps = (lists[:-1], lists[-1]) if counts_steps else (lists, [])
+        if not _are_alike(updated) or not _are_counts(steps):
             return None
         name = store.digest((lists[0][0].dtype, [tuple(p.shape) for p in lists[0]]))
         form = _Form(compat.metadata_check(tensors), [t.nbytes for t in tensors], name)
@@ -66,6 +70,10 @@ def _are_alike(lists: Lists) -> bool:
         if not parameter.is_contiguous() and not is_dense(parameter):
             return False
     return True
+
+
+def _are_counts(steps: list[Tensor]) -> bool:
+    return all(compat.is_ordinary(s) and not s.dim() and s.device == steps[0].device for s in steps)
 
 
 def _overlap(tensors: list[Tensor], nbytes: list[int]) -> bool:

@@ -65,7 +65,10 @@ def _choosing(original: Update, family: _Family) -> Update:
 
 
 def _is_plain_adam(options: dict[str, Any]) -> bool:
-    return not (options["has_complex"] or options["capturable"] or options["differentiable"])
+    if options["has_complex"] or options["capturable"] or options["differentiable"]:
+        return False
+    # The constructor checks these, but a script can change them, and Python would then raise.
+    return bool(0 <= options["beta1"] < 1 and 0 <= options["beta2"] < 1)
 
 
 def _is_plain_sgd(options: dict[str, Any]) -> bool:
@@ -89,8 +92,8 @@ def _is_chosen(original: Update, family: _Family, lists: Lists, options: dict[st
     has_tensors = any(isinstance(option, Tensor) for option in options.values())
     if settings.active.tune is None or not lists[0] or has_tensors or torch.is_grad_enabled():
         return False
-    updated = lists[:-1] if family.counts_steps else lists
-    if not family.is_plain(options) or (weights := operands.name_if_fit(updated)) is None:
+    weights = family.is_plain(options) and operands.name_if_fit(lists, family.counts_steps)
+    if not weights:
         return False
     work = (original.__name__, weights, *(name for name, on in options.items() if on is True))
     key = (lists[0][0].device, work)
