@@ -126,6 +126,15 @@ def set_scale(held):
     held.scale = 3
 
 
+def scaled(held):
+    held.scale = 2
+    return held
+
+
+class Disguised:
+    __dict__ = property(lambda self: vars(os))
+
+
 def a_closure():
     scale = 2
 
@@ -209,6 +218,15 @@ def space():
 
 
 GUARDED = {
+    "type variable": case(lambda: scaled(typing.TypeVar("T")), lambda t: t.scale, set_scale),
+    "through an alias": case(
+        lambda: types.GenericAlias(scaled(type("Held", (), {})), int),
+        lambda alias: alias.scale,
+        lambda alias: set_scale(alias.__origin__),
+    ),
+    "new on a type variable": case(
+        lambda: typing.ParamSpec("P"), lambda p: getattr(p, "scale", 2), set_scale
+    ),
     "attribute": case(space, lambda c: c.scale, set_scale),
     "int to float": case(space, lambda c: c.scale, lambda c: setattr(c, "scale", 2.5)),
     "to a tensor": case(space, lambda c: c.scale, lambda c: setattr(c, "scale", torch.tensor(3))),
@@ -336,6 +354,7 @@ GUARDED = {
     "tensor attribute": a_tensor_attribute,
 }
 UNGUARDABLE = {
+    "false __dict__": case(lambda: scaled(Disguised()), lambda held: held.scale, set_scale),
     "lock": case(threading.Lock, lambda c: 2 + c.locked(), lambda c: c.acquire()),
     "borrowed method": case(Borrowing, lambda c: 2 + -c, lambda c: c.append(0)),
     "weak reference": a_weak_reference,

@@ -24,6 +24,7 @@ ATOMS = frozenset(
 )
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 CONTAINERS = frozenset({*MAPPINGS, list, set})
+NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -100,9 +101,10 @@ def proxied(proxy: Any) -> Any:
 
 def instance_dict(obj: Any) -> dict[str, Any] | None:
     try:
-        return native_base(type(obj)).__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
+        found = native_base(type(obj)).__getattribute__(obj, "__dict__")
     except AttributeError:
         return None
+    return found if isinstance(found, dict) else None  # a generic alias shows its class's
 
 
 def is_tensor(obj: Any) -> bool:

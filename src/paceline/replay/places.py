@@ -35,6 +35,11 @@ def field(obj: Any, name: str) -> Place:
     return Place(getattr if _is_plain(obj) else _field, (obj, name))
 
 
+def hidden(obj: Any, name: str) -> Place:
+    """An attribute that an object without a `__dict__` may have nonetheless."""
+    return Place(_field, (obj, name))
+
+
 def _is_plain(obj: Any) -> bool:
     return kinds.is_tensor(obj) or not kinds.is_mutable_class(type(obj))
 

@@ -9,12 +9,11 @@ import weakref
 from typing import Any
 
 from paceline.replay import compat, kinds, places
-from paceline.replay.kinds import MISSING
+from paceline.replay.kinds import MISSING, NATIVE_FIELDS
 from paceline.replay.places import Target
 from paceline.replay.refusal import Refusal
 from paceline.replay.trace.state import State
 
-_NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _NATIVE_METHODS = (
     types.WrapperDescriptorType,
     types.MethodDescriptorType,
@@ -85,7 +84,7 @@ def get_attribute(state: State, obj: Any, name: str) -> None:
     elif issubclass(cls, type):
         if name == "__dict__":
             state.adopt(kinds.class_dict(obj))
-        elif state.lookup(obj, name) is MISSING and isinstance(found, _NATIVE_FIELDS):
+        elif state.lookup(obj, name) is MISSING and isinstance(found, NATIVE_FIELDS):
             state.read(places.field(obj, name))
     elif state.is_external(obj):
         _get_external_attribute(state, obj, name, found)
@@ -98,7 +97,7 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
         return
     if kinds.is_numpy(obj, "ndarray"):
         use(state, obj)
-    elif isinstance(found, _NATIVE_FIELDS) or (
+    elif isinstance(found, NATIVE_FIELDS) or (
         isinstance(found, property) and not _is_traced(found.fget)
     ):
         state.read(places.field(obj, name))
@@ -106,6 +105,8 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
         missing = state.item(attributes, name) is MISSING
         if missing and isinstance(obj, types.ModuleType):
             state.item(attributes, "__getattr__")
+    elif found is MISSING and type(obj) not in kinds.CONTAINERS:
+        state.read(places.hidden(obj, name))
 
 
 def _is_traced(function: Any) -> bool:
@@ -114,7 +115,7 @@ def _is_traced(function: Any) -> bool:
 
 def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> None:
     position = state.inputs.position(tensor)
-    if not isinstance(found, _NATIVE_FIELDS):
+    if not isinstance(found, NATIVE_FIELDS):
         if id(tensor) in state.external:
             state.item(state.dict_of(tensor), name)
         elif position is not None and found is MISSING:
@@ -138,7 +139,7 @@ def _get_tensor_attribute(state: State, tensor: Any, name: str, found: Any) -> N
 def set_attribute(state: State, obj: Any, name: str, value: Any) -> None:
     """Native attribute assignment, or deletion if `value` is MISSING."""
     found = state.lookup(state.class_of(obj), name)
-    is_field = isinstance(found, _NATIVE_FIELDS)
+    is_field = isinstance(found, NATIVE_FIELDS)
     if kinds.is_tensor(obj) and is_field:
         return _set_tensor_field(state, obj, name, value)
     if not is_field and found is not MISSING and hasattr(type(found), "__set__"):

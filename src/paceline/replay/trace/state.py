@@ -188,6 +188,9 @@ class State:
     def dict_of(self, obj: Any) -> dict[str, Any] | None:
         """The attributes of an external object."""
         if id(obj) not in self._dicts:
+            getter = self.lookup(type(obj), "__dict__")
+            if getter is not MISSING and not isinstance(getter, kinds.NATIVE_FIELDS):
+                raise Refusal(f"uses a {type(obj).__name__}, which hides its own `__dict__`")
             self.adopt(obj)
             attributes = self._dicts[id(obj)] = kinds.instance_dict(obj)
             if attributes is not None and obj is self._root:
