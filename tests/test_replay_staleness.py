@@ -438,7 +438,7 @@ HINTS = {
 }
 
 
-def forget_hints(step=None):
+def forget_hints():
     """As any import may, since `typing` remembers only so many."""
     for size in range(200):
         for make in HINTS.values():

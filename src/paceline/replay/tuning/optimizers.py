@@ -92,8 +92,9 @@ def _is_chosen(original: Update, family: _Family, lists: Lists, options: dict[st
     has_tensors = any(isinstance(option, Tensor) for option in options.values())
     if settings.active.tune is None or not lists[0] or has_tensors or torch.is_grad_enabled():
         return False
-    weights = family.is_plain(options) and operands.name_if_fit(lists, family.counts_steps)
-    if not weights:
+    if not family.is_plain(options):
+        return False
+    if (weights := operands.name_if_fit(lists, family.counts_steps)) is None:
         return False
     work = (original.__name__, weights, *(name for name, on in options.items() if on is True))
     key = (lists[0][0].device, work)
