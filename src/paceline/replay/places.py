@@ -40,6 +40,10 @@ def hidden(obj: Any, name: str) -> Place:
     return Place(_field, (obj, name))
 
 
+def is_field(place: Place) -> bool:
+    return place.get is getattr or place.get is _field
+
+
 def _is_plain(obj: Any) -> bool:
     return kinds.is_tensor(obj) or not kinds.is_mutable_class(type(obj))
 
@@ -94,6 +98,10 @@ def inputs_for(place: Place, old: Any, new: Any) -> set[Hashable] | None:
 
 def size(container: Any) -> Place:
     return Place(len if type(container) in kinds.CONTAINERS else _size, (container,))
+
+
+def is_size(place: Place) -> bool:
+    return place.get is len or place.get is _size
 
 
 def _size(container: Any) -> int:

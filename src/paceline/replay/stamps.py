@@ -15,9 +15,13 @@ import numpy as np
 
 from paceline.replay.trace import frames
 
-_WORD = 8
+WORD = 8
 VERSION_OFFSET = 24  # PyDictObject.ma_version_tag
 TYPE_OFFSET = 8  # PyObject.ob_type
+
+
+def word(obj: Any, offset: int) -> int:
+    return ctypes.c_uint64.from_address(id(obj) + offset).value
 
 
 class Stamps:
@@ -27,7 +31,7 @@ class Stamps:
         self._alive = [obj for obj, _ in words]
         addresses = np.array([id(obj) + offset for obj, offset in words], dtype=np.int64)
         first = int(addresses.min())
-        self._indices = (addresses - first) // _WORD
+        self._indices = (addresses - first) // WORD
         span: Any = ctypes.c_uint64 * (int(self._indices.max()) + 1)
         self._memory = np.frombuffer(span.from_address(first), dtype=np.uint64)
         self._seen = np.zeros(len(words), dtype=np.uint64)  # so at first all count as changed
