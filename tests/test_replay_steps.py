@@ -48,6 +48,25 @@ def test_fused_optimizers(device, name):
     compare(scheduled(name, fused=True), device, name, dtype=torch.float32)
 
 
+@pytest.mark.parametrize("scale", [None, 4.0])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_fused_optimizer_writes_its_gradients_only_to_unscale_them(device, name, scale):
+    def scenario(device):
+        weights = [torch.nn.Parameter(torch.randn(size).to(device)) for size in (3, 64)]
+        options = OPTIMIZERS[name] | {"weight_decay": 0.1, "maximize": True, "fused": True}
+        optimizer, gradients = getattr(torch.optim, name)(weights, **options), []
+        optimizer.grad_scale = scale and torch.tensor(scale, device=device)
+        for _ in range(14):
+            for weight in weights:
+                weight.grad = torch.ones_like(weight)
+                gradients.append(weight.grad)
+            optimizer.step()
+        return weights, gradients
+
+    _, gradients = compare(scenario, device, name, dtype=torch.float32)
+    assert torch.cat(gradients).unique().tolist() == [1 / (scale or 1)]
+
+
 def test_an_optimizer_follows_its_gradients_state_and_hooks(device):
     def scenario(device):
         model, calls = Net().to(device), []

@@ -39,6 +39,8 @@ _STATISTICS = {
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
 }
+# Their schemas declare a write to the gradients, which they make only to unscale them.
+_FUSED_UPDATES = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 
 
 @dataclass(frozen=True)
@@ -113,5 +115,8 @@ def written(known: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[T
     """The tensors that this use of an operation changes."""
     if not known.written or (known.name in _BATCH_NORMS and not args[5]):
         return []
-    found = (args[i] if i < len(args) else kwargs.get(name) for i, name in known.written)
+    named = known.written
+    if known.name in _FUSED_UPDATES and kwargs.get("grad_scale") is None:
+        named = tuple(argument for argument in named if argument[1] != "grads")
+    found = (args[i] if i < len(args) else kwargs.get(name) for i, name in named)
     return [item for item in flatten(found) if isinstance(item, Tensor)]
