@@ -125,3 +125,17 @@ def test_a_habit_takes_three_recent_calls_and_does_not_cover_a_far_larger_one():
     for _ in range(20):
         pools.count_call()
     assert habit.is_rare(400)
+
+
+@pytest.mark.parametrize(
+    ("mib", "below_peak", "seconds", "stays"),
+    [(400, 500, 0.5, False), (100, 0, 0.5, True), (400, 900, 0.5, True), (400, 500, 5.0, True)],
+)
+def test_tuning_frees_quick_graphs_before_it_would_raise_the_peak(
+    card, monkeypatch, mib, below_peak, seconds, stays
+):
+    monkeypatch.setattr(pools, "below_peak", lambda device: below_peak * MIB)
+    idle, busy = captured(card, seconds), captured(card)
+    lease = pools.Lease(busy)
+    eviction.make_way_for_tuning(mib * MIB, 0)
+    assert card.stream.leasable == [idle] * stays + [lease.pool]

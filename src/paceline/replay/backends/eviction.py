@@ -16,6 +16,8 @@ _HABIT_REPEATS = 2  # one may be chance, such as the short last batches of two l
 _STALE_CALLS = 8  # two or three steps of a plain loop
 _RECAPTURE_SECONDS, _RECAPTURE_SHARE = 15.0, 0.03
 _SET_UP_SHARE = 0.25  # of the time that replay has saved
+_QUICK_SECONDS = 2.0
+_TRIAL_COPIES = 2  # of a tape's memory: tuning keeps the usual results beside the new ones
 
 
 class Habit:
@@ -79,6 +81,13 @@ def make_way(expected: int) -> None:
     """Before a call that runs as written only to be checked, and so must not raise the peak."""
     if expected > _SLIGHT:
         _evict_if_affordable()
+
+
+def make_way_for_tuning(needed: int, device: int) -> None:
+    """A tape is tuned once, for seconds, so graphs that are quickly made again may go for it."""
+    would_peak = needed >= pools.LARGE and _TRIAL_COPIES * needed > pools.below_peak(device)
+    if would_peak and _idle().seconds <= _QUICK_SECONDS:
+        pools.release()
 
 
 def way_seconds(expected: int) -> float:

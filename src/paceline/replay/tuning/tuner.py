@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline.replay import compat, guesses, settings
-from paceline.replay.backends import pools, trial
+from paceline.replay.backends import eviction, pools, trial
 from paceline.replay.garbage import no_collection
 from paceline.replay.refusal import first_line
 from paceline.replay.tape import Tape
@@ -90,6 +90,8 @@ class _Tuner:
             budget.say_once("cut", "an earlier start ran out of time; a larger budget tunes more")
         if saved is not None and not (misfits or saved.channels_last or saved.fused):
             return None
+        if tape.gpu is not None:
+            eviction.make_way_for_tuning(tape.peak_bytes(), tape.gpu.index)
         with trial.undone(tape, self._inputs):
             plain = layouts.as_recorded(tape, self._results, self._inputs)
         self.best, self._expected = Tuned(plain.tape), plain.results
