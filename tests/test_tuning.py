@@ -449,16 +449,35 @@ def test_unusual_counts_of_steps_get_the_usual_update(device, step, skip, uncomp
 
 
 @pytest.mark.parametrize("skip", [[], ["Adam"]])
-def test_a_beta_of_one_is_still_an_error(skip, uncompiled):
+@pytest.mark.parametrize("rise", [0, 0.01])
+def test_a_beta_of_one_is_still_an_error(skip, rise, uncompiled):
     weight = nn.Parameter(torch.ones(3))
     weight.grad, optimizer = torch.ones(3), torch.optim.Adam([weight])
     with enabled(tune=600, skip=skip):
-        for _ in range(6):
+        for step in range(14):
+            optimizer.param_groups[0]["betas"] = (0.5 + rise * step, 0.999)
             optimizer.step()
         assert entry("Adam").tuned == ["a fused optimizer"]
+        assert skip or entry("Adam").replayed > 5
         optimizer.param_groups[0]["betas"] = (1.0, 0.999)
         with pytest.raises(ZeroDivisionError):
             optimizer.step()
+
+
+@on_each_device
+def test_a_decay_that_falls_to_zero_lets_nesterov_change_the_gradients(device, uncompiled):
+    def scenario(device):
+        weight, gradients = nn.Parameter(torch.randn(5).to(device)), []
+        optimizer = torch.optim.SGD([weight], 0.1, 0.9, nesterov=True, foreach=True)
+        for step in range(30):
+            optimizer.param_groups[0]["weight_decay"] = max(0.0, (15 - step) / 100)
+            weight.grad = weight.detach().cos()
+            optimizer.step()
+            gradients.append(weight.grad)
+        return weight, gradients
+
+    tuned(scenario, device, "SGD")
+    assert entry("SGD").tuned == ["a fused optimizer"]
 
 
 def test_half_precision_weights_keep_their_update(uncompiled):

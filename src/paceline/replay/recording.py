@@ -92,6 +92,16 @@ def is_going_well() -> bool:
     return tracer is not None and tracer.recorder.refusal is None
 
 
+def tested(test: Callable[[Any], bool], number: Any) -> bool:
+    """For Paceline's own code, which is not traced. If the number changes, replays test it too."""
+    answer = bool(test(number))
+    if is_going_well():
+        numbers = _active[threading.get_ident()].state.numbers
+        if numbers.can_compute([number]):
+            numbers.computed(test, [number], answer)
+    return answer
+
+
 @contextlib.contextmanager
 def unwatched(arguments: Iterable[Any]) -> Iterator[None]:
     """For code whose operations depend on `arguments` alone. Only those are recorded."""

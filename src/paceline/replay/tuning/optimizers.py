@@ -68,12 +68,16 @@ def _is_plain_adam(options: dict[str, Any]) -> bool:
     if options["has_complex"] or options["capturable"] or options["differentiable"]:
         return False
     # The constructor checks these, but a script can change them, and Python would then raise.
-    return bool(0 <= options["beta1"] < 1 and 0 <= options["beta2"] < 1)
+    return all(recording.tested(_is_beta, options[name]) for name in ("beta1", "beta2"))
+
+
+def _is_beta(number: float) -> bool:
+    return bool(0 <= number < 1)
 
 
 def _is_plain_sgd(options: dict[str, Any]) -> bool:
     # With Nesterov's momentum and no decay, PyTorch's usual update changes `.grad` as well.
-    changes_gradients = options["nesterov"] and not options["weight_decay"]
+    changes_gradients = options["nesterov"] and not recording.tested(bool, options["weight_decay"])
     return not (options["has_sparse_grad"] or changes_gradients)
 
 
