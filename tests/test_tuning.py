@@ -256,6 +256,17 @@ def test_what_measures_slower_is_not_kept(rigged):
     assert measured() == [] and rigged[0]
 
 
+@pytest.mark.parametrize(
+    ("sampled", "seconds", "is_kept"), [(4000, 0.85, True), (2, 0.85, False), (2, 0.7, True)]
+)
+def test_a_layout_must_win_by_more_on_a_small_part_of_its_pass(
+    rigged, monkeypatch, sampled, seconds, is_kept
+):
+    monkeypatch.setattr(tuner, "_SAMPLED_KERNELS", sampled)
+    rigged[1][0] = seconds
+    assert (tuner.CHANNELS_LAST in measured()) == is_kept
+
+
 def test_a_second_start_measures_nothing(rigged):
     first, timed = measured(), rigged[0]
     timed.clear()

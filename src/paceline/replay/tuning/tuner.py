@@ -18,6 +18,8 @@ from paceline.replay.tuning.fusing import Fusion
 CHANNELS_LAST, FUSED = "channels-last", "compiled kernels"
 _SAMPLED_KERNELS = 4000  # a longer tape's layout is chosen by its beginning
 _MARGIN = 1.1  # checking the new layout is slow, and lanes win back some of the difference
+# A tape of this many samples takes much of the budget to check, and its beginning says less of it.
+_LONG, _LONG_MARGIN = 4, 1.25
 _WORSE = 1.7  # over all kernels of a pass, so that forward and backward together stay within two
 # Of the time that is left. A forward pass leaves more, since its backward pass comes next.
 _FORWARD_SHARE, _SHARE = 0.4, 0.65
@@ -126,7 +128,8 @@ class _Tuner:
             undo.apply()
             moved = layouts.channels_last(sample, len(sample.outputs), self._inputs, False).tape
         before, after = (trial.timed(t, self._inputs, self._resident) for t in (usual, moved))
-        return after.seconds * _MARGIN < before.seconds
+        is_long = len(self._tape.ops) > _LONG * len(sample.ops)
+        return after.seconds * (_LONG_MARGIN if is_long else _MARGIN) < before.seconds
 
     def _relay(self) -> bool:
         with trial.undone(self._tape, self._inputs):
