@@ -68,6 +68,11 @@ def test_region_that_stopped_being_replayed_shows_both_facts():
     ]
 
 
+def test_a_found_function_that_lost_its_trial_is_left_out():
+    lost = entry("average", calls=10, replayed=3, reason="is slower replayed", found=True)
+    assert lines(entry("Net", replayed=94), lost) == lines(entry("Net", replayed=94))
+
+
 def test_a_lost_trial_is_not_counted_as_replay():
     assert lines(entry("Net", replayed=4, reason="is slower replayed")) == [
         "paceline: replayed 0 of 1 region",

@@ -11,6 +11,7 @@ from paceline.report.terminal import printable
 
 _MOST_LINES = 5  # of each sort
 _MOST_NAMES = 3  # in one line
+_LONGEST_TRIAL = 16  # replays
 _BACKENDS = {"cuda-graph": "CUDA graph", "loop": "loop, no graph"}
 
 
@@ -26,6 +27,8 @@ def _is_kept(entry: Entry) -> bool:
     """Not so for a region whose only replays were a trial that it lost."""
     if entry.reason is None or entry.plain_ms is not None:
         return entry.replayed > 0
+    if entry.found and entry.replayed <= _LONGEST_TRIAL:  # its later calls are not counted
+        return False
     return 5 * entry.replayed >= entry.calls
 
 
