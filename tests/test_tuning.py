@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import logging
 import os
 
 import launching
@@ -210,6 +211,86 @@ def tuning_on_a_rank(device, kind):
 def test_a_rank_tunes_no_pass_that_writes_a_weight(ranks, kind):
     for replayed, changes in ranks.call(tuning_on_a_rank, kind):
         assert replayed and (tuner.FUSED in changes) == (kind is Residual)
+
+
+class Scaled(nn.Module):
+    def forward(self, x, scale):
+        return (((x * scale).relu() * 2).abs() / scale).neg().abs()
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_scale_beyond_half_precision_is_not_rounded_to_it(device, kind):
+    def scenario(device):
+        x = torch.full((64,), 1e-3, dtype=torch.float16, device=device, requires_grad=True)
+        model, scales = Scaled(), [1000.0 * step for step in range(1, 10)] + [7e4, 8e4]
+        return [model(x, kind(scale)) for scale in scales]
+
+    results = compare(scenario, device, "Scaled", dtype=torch.float32, tune=600)
+    assert results[-1].isfinite().all() and tuner.FUSED in entry("Scaled").tuned
+
+
+class Reshaping(nn.Module):
+    def __init__(self, reshaped):
+        super().__init__()
+        self.reshaped = reshaped
+
+    def forward(self, x):
+        return ((x * self.reshaped(x)).sin() + x).tanh() * x
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "reshaped",
+    [lambda x: x.exp().sum(1).unsqueeze_(1), lambda x: torch.mm(x, x, out=x.new_empty(0))],
+)
+def test_a_tensor_that_is_reshaped_in_place_stays_out_of_compiled_kernels(device, reshaped, capsys):
+    def scenario(device):
+        model = Reshaping(reshaped)
+        return [model(torch.randn(4, 4).to(device)) for _ in range(10)]
+
+    tuned(scenario, device, "Reshaping")
+    assert entry("Reshaping").tuned == [tuner.FUSED]
+    assert "keeps its" not in capsys.readouterr().err
+
+
+class Transposing(nn.Conv2d):
+    def forward(self, x):
+        return super().forward((x + 100).transpose_(2, 3))
+
+
+@on_each_device
+def test_an_image_that_is_transposed_in_place_stays_transposed(device, uncompiled):
+    def scenario(device):
+        model = Transposing(1, 4, 3).to(device)
+        return [model(torch.randn(2, 1, 6, 6).to(device)) for _ in range(10)]
+
+    tuned(scenario, device, "Transposing")
+
+
+def test_what_torch_logs_while_compiling_is_not_shown(monkeypatch):
+    logger, shown = logging.getLogger("torch._subclasses.fake_tensor"), []
+    monkeypatch.setattr(logging.StreamHandler, "emit", lambda _, record: shown.append(record.msg))
+    monkeypatch.setattr(kernels, "make_fx", lambda *_, **__: logger.error("inside") or 1 / 0)
+    tuned(training, "cpu")
+    logger.error("outside")
+    assert set(shown) == {"outside"}
+
+
+def test_an_optimizer_inside_a_whole_step_is_fused_and_reported(uncompiled):
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.Adam([weight])
+    with enabled(tune=600):
+
+        @paceline.replay
+        def whole():
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+
+        for _ in range(8):
+            whole()
+    assert entry("whole").replayed and "a fused optimizer" in entry("whole").tuned
 
 
 def test_a_kernel_that_is_wrong_is_not_used(uncompiled, monkeypatch):

@@ -175,10 +175,10 @@ class Engine:
         self._slots.pop(id(root), None)
 
     def note_tuning(self, change: str) -> None:
-        """For the optimizer whose step is running."""
-        for slot in self._slots.values():
-            if slot.is_running and slot.region.entry.kind == "optimizer":
-                slot.region.entry.note_tuning([change])
+        """For the optimizer whose step is running, or else the region that it is part of."""
+        running = [slot.region.entry for slot in self._slots.values() if slot.is_running]
+        for entry in [each for each in running if each.kind == "optimizer"] or running:
+            entry.note_tuning([change])
 
     def has_had_calls(self) -> bool:
         return bool(self._slots)

@@ -18,6 +18,7 @@ OWN_CODE = (
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORKS = ("torch", "keras", "numpy", "optree")
+_LONGEST_LINE = 160
 
 
 class Refusal(Exception):
@@ -48,7 +49,8 @@ def warn(text: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:160]
+    line = str(error).strip().partition("\n")[0]
+    return line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 3]}..."
 
 
 @functools.cache

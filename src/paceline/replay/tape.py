@@ -134,6 +134,17 @@ class Tape:
         return sum(self.tensor(self.inputs[position]).nbytes for position in self.written)
 
     @cached_property
+    def reshaped(self) -> frozenset[int]:
+        """The slots whose sizes or strides change in place. `values` has those they began with."""
+        return frozenset(
+            slot
+            for op in self.ops
+            for slot in op.writes
+            if torch.Tag.inplace_view in getattr(op.func, "tags", ())
+            or 0 in self.tensor(slot).shape  # which `out=` resizes
+        )
+
+    @cached_property
     def generators(self) -> tuple[torch.Generator, ...]:
         """Those that it may draw from."""
         random = [op for op in self.ops if op.is_random]

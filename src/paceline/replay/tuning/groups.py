@@ -57,6 +57,13 @@ def fused(tape: Tape, parts: list[Op | Group], kernels: Mapping[str, Callable[..
     return replace(tape, ops=tuple(ops))
 
 
+def _has_wide_scalar(tape: Tape, op: Op) -> bool:
+    """Beside half precision. A kernel may take it as it is, where a compiler rounds it first."""
+    values = [v for slot in op.reads if (v := tape.values[slot]) and v.dtype.is_floating_point]
+    has_half = any(value.dtype.itemsize < 4 for value in values)
+    return has_half and any(not value.shape and value.dtype.itemsize >= 4 for value in values)
+
+
 class _Finder:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._memory = tape, Memory(tape)
@@ -86,6 +93,8 @@ class _Finder:
         if op.is_view or op.is_random or not isinstance(op.func, compat.OpOverload):
             return False
         if op.name not in _FUSIBLE and torch.Tag.pointwise not in op.func.tags:
+            return False
+        if not self._tape.reshaped.isdisjoint(op.reads) or _has_wide_scalar(self._tape, op):
             return False
         values = [self._tape.values[slot] for slot in (*op.reads, *op.outs) if slot is not None]
         device = self._tape.gpu or torch.device("cpu")

@@ -1,7 +1,9 @@
 """Compile a group of operations with Inductor."""
 
 import contextlib
+import logging
 import random
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -110,6 +112,7 @@ def _unnoticed(piece: Tape) -> Iterator[None]:
             ENGINE.hushed(),
             torch.random.fork_rng(devices),
             warnings.catch_warnings(),
+            _unlogged(),
             compat.above_autograd(),
             torch.no_grad(),
         ):
@@ -117,3 +120,20 @@ def _unnoticed(piece: Tape) -> Iterator[None]:
             yield
     finally:
         random.setstate(state)
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """Torch logs a traceback for some errors before it raises them. Other threads may still log."""
+    thread = threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    loggers = list(logging.root.manager.loggerDict.items())
+    torchs = (logger for name, logger in loggers if name.partition(".")[0] == "torch")
+    with contextlib.ExitStack() as stack:
+        for handler in {each for logger in torchs for each in getattr(logger, "handlers", ())}:
+            handler.addFilter(is_from_elsewhere)
+            stack.callback(handler.removeFilter, is_from_elsewhere)
+        yield

@@ -51,6 +51,8 @@ def is_worth_trying(tape: Tape) -> bool:
     Its channels-last kernels write out of bounds for some shapes, such as the backward of a strided
     1x1 convolution of four channels. It takes all that a CPU computes, except in float64.
     """
+    if tape.reshaped:  # a conversion would go by the shape that it no longer has
+        return False
     inputs = [tape.tensor(op.reads[0]) for op in tape.ops if op.name in _IMAGES]
     images = [value for value in inputs if len(value.shape) == 4]
     return bool(images) and all(v.device.type == "cuda" or v.dtype is torch.float64 for v in images)
