@@ -300,6 +300,17 @@ def test_a_kernel_that_is_wrong_is_not_used(uncompiled, monkeypatch):
     assert Uncompiled.made and entry("Residual").tuned == [tuner.CHANNELS_LAST]
 
 
+def test_a_fault_that_the_first_batch_hides_is_found(uncompiled, monkeypatch, capsys):
+    def scenario(device):
+        model = Reshaping(torch.ones_like)
+        return [model(torch.randn(4, 4) * (step > 6)) for step in range(10)]
+
+    call = Uncompiled.__call__
+    monkeypatch.setattr(Uncompiled, "__call__", lambda *a: [1.05 * x for x in call(*a)])
+    tuned(scenario, "cpu", "Reshaping")
+    assert "differ on random inputs" in capsys.readouterr().err
+
+
 def test_a_compiler_that_fails_costs_only_speed(uncompiled, monkeypatch, capsys):
     monkeypatch.setattr(Uncompiled, "__init__", lambda *_: 1 / 0)
     tuned(training, "cpu")

@@ -21,6 +21,7 @@ _LEAST_SHARE, _LEAST_SECONDS = 0.004, 4e-5  # of a tape's time, for all repeats 
 _REPEATS = 8  # in one timed graph, since a single group is over within the launch's own time
 _MARGIN = 1.1
 _WORSE = 4.0  # for one result on one batch; errors of sums vary by chance
+_GROSS = 0.01  # an error that is no rounding, even on inputs that suit the operations badly
 
 _kernels: dict[tuple[str, Any], Kernel | None] = {}  # by name and device
 _is_faster: dict[tuple[str, Any], bool] = {}
@@ -69,7 +70,7 @@ class Fusion:
         key = name, self._tape.gpu
         if key not in _kernels:
             try:
-                _kernels[key] = Kernel(self._pieces[name])
+                _kernels[key] = _compiled(self._pieces[name])
             except Exception as error:
                 _kernels[key] = None
                 budget.say_once("compiler", f"a group keeps its kernels: {first_line(error)}")
@@ -123,6 +124,15 @@ class Fusion:
                     env[slot] = None
             outputs = [env[slot] for slot in lean.outputs]
             return [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs], failed
+
+
+def _compiled(piece: Tape) -> Kernel:
+    """A real batch can hide a fault, as zeros do, or state that it happens to leave unchanged."""
+    kernel = Kernel(piece)
+    found = accuracy.errors(piece, sample_inputs(piece), _on_list(kernel))
+    if not all(error._replace(floor=_GROSS).is_within(_WORSE) for error in found):
+        raise ValueError("the compiled results differ on random inputs")
+    return kernel
 
 
 def _on_list(kernel: Kernel) -> accuracy.Candidate:

@@ -9,27 +9,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
-from paceline.replay import compat
 from paceline.replay.memory import Memory
 from paceline.replay.tape import Op, Tape
-from paceline.replay.tuning import pieces
+from paceline.replay.tuning import fusible, pieces
 
 _LARGEST = 48  # operations
-_NORMS = frozenset(
-    f"{kind}_norm{end}"
-    for kind in ("cudnn_batch", "native_batch", "native_layer", "native_group")
-    for end in ("", "_backward")
-)
-# None of them draws random numbers, indexes by data or needs atomic additions.
-_FUSIBLE = _NORMS | frozenset(
-    """clone _to_copy copy_ cat sum mean amax var linalg_vector_norm constant_pad_nd zeros_like
-    ones_like fill_ zero_ threshold_backward leaky_relu leaky_relu_ leaky_relu_backward hardtanh
-    hardtanh_ hardtanh_backward gelu gelu_backward silu_backward slice_backward select_backward
-    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data avg_pool2d
-    avg_pool2d_backward upsample_nearest2d""".split()
-)
 
 
 class Group(NamedTuple):
@@ -57,13 +41,6 @@ def fused(tape: Tape, parts: list[Op | Group], kernels: Mapping[str, Callable[..
     return replace(tape, ops=tuple(ops))
 
 
-def _has_wide_scalar(tape: Tape, op: Op) -> bool:
-    """Beside half precision. A kernel may take it as it is, where a compiler rounds it first."""
-    values = [v for slot in op.reads if (v := tape.values[slot]) and v.dtype.is_floating_point]
-    has_half = any(value.dtype.itemsize < 4 for value in values)
-    return has_half and any(not value.shape and value.dtype.itemsize >= 4 for value in values)
-
-
 class _Finder:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._memory = tape, Memory(tape)
@@ -79,7 +56,7 @@ class _Finder:
         made: set[int] = set()
         for op in self._tape.ops:
             is_inner_view = op.is_view and self._memory.block[op.reads[0]] in made
-            if is_inner_view or self._is_fusible(op):
+            if is_inner_view or fusible.is_fusible(self._tape, op):
                 run.append(op)
                 made.update(self._memory.made_by(op))
                 continue
@@ -88,20 +65,6 @@ class _Finder:
                 run, made = [], set()
             parts.append(op)
         return parts + list(self._split(run))
-
-    def _is_fusible(self, op: Op) -> bool:
-        if op.is_view or op.is_random or not isinstance(op.func, compat.OpOverload):
-            return False
-        if op.name not in _FUSIBLE and torch.Tag.pointwise not in op.func.tags:
-            return False
-        if not self._tape.reshaped.isdisjoint(op.reads) or _has_wide_scalar(self._tape, op):
-            return False
-        values = [self._tape.values[slot] for slot in (*op.reads, *op.outs) if slot is not None]
-        device = self._tape.gpu or torch.device("cpu")
-        is_literal = not any(isinstance(item, torch.Tensor) for item in op.arguments())
-        return is_literal and all(
-            v and v.device == device and not v.dtype.is_complex for v in values
-        )
 
     def _split(self, run: list[Op]) -> Iterator[Op | Group]:
         """Into the parts that share nothing but what they only read."""
@@ -128,7 +91,7 @@ class _Finder:
 
     def _group(self, ops: list[Op]) -> Group | None:
         kernels = [op for op in ops if not op.is_view]
-        if len(kernels) < 2 and not any(op.name in _NORMS for op in kernels):
+        if len(kernels) < 2 and not any(op.name in fusible.NORMS for op in kernels):
             return None
         memory, own = self._memory, set(map(id, ops))
         made = [block for op in ops for block in memory.made_by(op)]
@@ -140,6 +103,8 @@ class _Finder:
                 return None
         is_aliased = any(memory.block[s] != s for op in kernels for s in op.outs if s is not None)
         if is_aliased or not (outputs or piece.tape.written):
+            return None
+        if fusible.moves_what_it_overwrites(piece.tape):
             return None
         inner = set(made).difference(outputs)
         views = [op for op in ops if op.is_view and memory.block[op.reads[0]] not in inner]

@@ -50,15 +50,16 @@ class Kernel:
 
 
 def sample_inputs(piece: Tape) -> list[Tensor]:
-    """Positive numbers, from a generator that is not the script's."""
+    """Positive numbers that differ for each input, from generators that are not the script's."""
     samples = []
-    for value in map(piece.tensor, piece.inputs):
+    for seed, value in enumerate(map(piece.tensor, piece.inputs)):
         tensor = copies.allocate(value.shape, value.stride, value.dtype, value.device, 0)
         whole = compat.over(tensor.untyped_storage(), value.dtype, 0, [_span(tensor)], [1])
+        generator = torch.Generator(value.device).manual_seed(seed)
         if value.dtype.is_floating_point:
-            whole.uniform_(0.5, 1.5, generator=torch.Generator(value.device).manual_seed(0))
+            whole.uniform_(0.5, 1.5, generator=generator)
         else:
-            whole.fill_(1)
+            whole.random_(*((0, 2) if value.dtype is torch.bool else (1, 4)), generator=generator)
         samples.append(tensor)
     return samples
 
