@@ -149,6 +149,27 @@ def test_a_first_backward_pass_holds_few_copies_of_the_activations(uncompiled, m
     assert len(copies) >= 24 and max(alive) <= 4
 
 
+def test_a_backward_pass_in_another_layout_holds_few_copies_too(uncompiled, monkeypatch):
+    def scenario(device):
+        model = Residual(blocks=12)
+        losses = [model(images(device))[0].sum() for _ in range(8)]
+        for loss in reversed(losses):  # so it is tuned for the last calls, and meets the first
+            loss.backward()
+        return model
+
+    def copy(tensor, stride):
+        made = with_stride(tensor, stride)
+        if made is not tensor and not budget.is_being_spent():
+            copies.append(StorageWeakRef(made.untyped_storage()))
+            alive.append(sum(not each.expired() for each in copies))
+        return made
+
+    copies, alive, with_stride = [], [], layouts.with_stride
+    monkeypatch.setattr(layouts, "with_stride", copy)
+    tuned(scenario, "cpu")
+    assert len(copies) >= 24 and max(alive) <= 4
+
+
 @on_each_device
 def test_a_call_from_before_tuning_can_still_run_backward_after_it(device, uncompiled):
     def scenario(device):

@@ -139,8 +139,8 @@ class Runner:
         return inputs, misfits
 
     def _loop(self, inputs: Sequence[Any], is_steady: bool) -> Ran:
-        items, _ = self._laid_out(inputs)
-        outputs = compat.with_python_warnings(lambda: loop.run(self.tape, items))
+        tape = layouts.converting(self.tape, inputs) if self._is_tunable else self.tape
+        outputs = compat.with_python_warnings(lambda: loop.run(tape, inputs))
         kept = Kept(outputs[self._results :], strides=self._strides)
         return Ran(outputs[: self._results], kept, False, is_steady)
 

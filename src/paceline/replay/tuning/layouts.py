@@ -87,6 +87,19 @@ def misfits(tape: Tape, inputs: Sequence[Any]) -> dict[int, Stride]:
     }
 
 
+def converting(tape: Tape, inputs: Sequence[Any]) -> Tape:
+    """For the loop. Each misfit is converted at its first use: all at once would double them."""
+    due = {tape.inputs[position]: stride for position, stride in misfits(tape, inputs).items()}
+    if not due:
+        return tape
+
+    def conversions(slots: Sequence[int]) -> list[Op]:
+        return [Op(with_stride, (Ref(s), list(due.pop(s))), outs=(s,)) for s in slots if s in due]
+
+    ops = [each for op in tape.ops for each in (*conversions(op.reads), op)]
+    return replace(tape, ops=(*ops, *conversions(tape.outputs)))
+
+
 @functools.lru_cache(maxsize=1024)
 def _dense(shape: tuple[int, ...], layout: torch.memory_format) -> Stride:
     return torch.empty(shape, device="meta", memory_format=layout).stride()
