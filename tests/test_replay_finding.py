@@ -19,8 +19,11 @@ from torch import nn
 from paceline.replay import ledger
 from paceline.replay.finding import finder, stand_in, survey
 from paceline.replay.finding.finder import FINDER
+from paceline.replay.trace import variables
 from paceline.replay.tuning import budget
 from paceline.report.summary import summarize
+
+pytestmark = pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
 
 STEPS = 24
 

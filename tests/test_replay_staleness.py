@@ -468,7 +468,8 @@ def test_type_hints_are_the_same_only_in_all_their_parts(make):
 
 def test_type_hints_that_are_only_equal_are_not_the_same():
     assert not kinds.same(int | str, str | int)
-    assert not kinds.same(tuple[int], next(iter(tuple[int])))  # which is `*tuple[int]`
+    if sys.version_info >= (3, 11):
+        assert not kinds.same(tuple[int], next(iter(tuple[int])))  # which is `*tuple[int]`
     assert not kinds.same(list[int], set[int])
 
 

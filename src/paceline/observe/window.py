@@ -4,7 +4,6 @@ The trace is only written here. `digest` reads it afterwards, outside the traini
 """
 
 import contextlib
-import inspect
 import os
 import sys
 import warnings
@@ -20,6 +19,7 @@ from paceline.observe import cupti, sites, spool
 from paceline.observe.spool import Marks
 from paceline.observe.steps import Key
 from paceline.replay import compat
+from paceline.replay.trace import variables
 
 _MOST_MARKS = 400_000
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
@@ -59,7 +59,7 @@ class OpenWindow:
             sys.settrace(self._on_call)
             frame: FrameType | None = sys._getframe()
             while frame is not None:
-                if frame.f_trace is None and _is_users(frame):
+                if frame.f_trace is None and _is_followed(frame):
                     frame.f_trace = self._on_line
                 frame = frame.f_back
 
@@ -97,8 +97,7 @@ class OpenWindow:
         while frame is not None:
             if frame.f_trace == self._on_line:
                 frame.f_trace = None
-                if sys.version_info < (3, 11) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                    frame.f_locals.clear()  # a copy that tracing made, which would keep tensors
+                variables.drop_copy(frame)
             frame = frame.f_back
 
     def _tell_time(self) -> None:
@@ -111,9 +110,11 @@ class OpenWindow:
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
 
+    @variables.spared
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        return self._on_line if _is_users(frame) else None
+        return self._on_line if _is_followed(frame) else None
 
+    @variables.spared
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not self._follows_lines:
             return None
@@ -121,7 +122,10 @@ class OpenWindow:
             self.marks.events.append((perf_counter(), self._span[0], None, False))
             self._stop_following()
             return None
-        at = sites.users_frame(frame.f_back) if event == "return" else frame
+        at: FrameType | None = frame
+        if event == "return":  # a caller that is not followed would seem to stay on its line
+            caller = sites.users_frame(frame.f_back)
+            at = caller if caller is not None and variables.may_follow(caller) else None
         self.marks.events.append((perf_counter(), self._span[0], sites.of(at), event == "line"))
         return self._on_line
 
@@ -158,8 +162,8 @@ def _quietly() -> Iterator[None]:
             del os.environ[_LOG_LEVEL]
 
 
-def _is_users(frame: FrameType) -> bool:
-    return sites.standing(frame.f_code.co_filename) == sites.USERS
+def _is_followed(frame: FrameType) -> bool:
+    return sites.standing(frame.f_code.co_filename) == sites.USERS and variables.may_follow(frame)
 
 
 compat.hide_from_compiler(OpenWindow._on_call, callees=True)

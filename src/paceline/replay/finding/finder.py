@@ -19,6 +19,7 @@ from paceline.replay.finding import survey
 from paceline.replay.finding.region import FoundRegion
 from paceline.replay.finding.stand_in import StandIn, functions_with
 from paceline.replay.finding.survey import Survey, Visit
+from paceline.replay.trace import variables
 from paceline.replay.tuning import budget
 
 _TIME_SHARE = 0.005  # that later surveys may take
@@ -118,6 +119,8 @@ class Finder:
         self._nominees: dict[CodeType, Visit] = {}
 
     def start(self) -> None:
+        if variables.ARE_COPIED:  # a profile function cannot leave out the frames that would notice
+            return
         ENGINE.surveyor, ENGINE.survey_at, ENGINE.on_new_model = self._around, 0, self.let_go
         if self._on_collection not in gc.callbacks:
             gc.callbacks.append(self._on_collection)

@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from paceline.replay.refusal import OWN_CODE, Refusal
+from paceline.replay.trace import variables
 
 
 class Follower(Protocol):
@@ -36,6 +37,7 @@ class Listener(Protocol):
 
 
 def _by_settrace(listener: Listener, call: Callable[[], Any]) -> Any:
+    @variables.spared
     def on_call(frame: FrameType, event: str, arg: Any) -> Any:
         if frame.f_code.co_filename.startswith(OWN_CODE):
             return None
@@ -45,6 +47,7 @@ def _by_settrace(listener: Listener, call: Callable[[], Any]) -> Any:
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         wanted, step = follower.wanted, follower.step
 
+        @variables.spared
         def on_event(frame: FrameType, event: str, arg: Any) -> None:
             if event == "opcode":
                 if frame.f_lasti in wanted:
