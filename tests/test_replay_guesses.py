@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import types
 
 import pytest
 import torch
@@ -129,6 +130,72 @@ def test_arithmetic_that_fails_after_a_write_meets_its_handler(device, handled, 
         return [report(state.fill_(loss).clone(), loss) for loss in losses], total
 
     compare(scenario, device, "report")
+
+
+class Doubled:
+    def __init__(self, tensor, swallows):
+        self.tensor, self.swallows = tensor, swallows
+
+    def __enter__(self):
+        self.tensor.mul_(2)
+
+    def __exit__(self, *error):
+        self.tensor.div_(2)
+        return self.swallows
+
+
+@pytest.mark.parametrize("failing", [lambda x: 1 / x, lambda x: 3 % x, math.log, lambda x: x**-1])
+@pytest.mark.parametrize("source", ["argument", "state", "float"])
+@pytest.mark.parametrize("swallows", [False, True])
+def test_arithmetic_that_fails_without_a_try_inside_leaves_what_python_leaves(
+    device, failing, source, swallows
+):
+    def scenario(device):
+        total, state = torch.ones(3, device=device), torch.zeros((), device=device)
+        seen = types.SimpleNamespace(calls=0.0, last=total.clone())
+
+        @paceline.replay
+        def report(x, loss):
+            seen.calls += 1.0
+            seen.last = seen.last + 1
+            with Doubled(total, swallows):
+                total.add_(1)
+                read = x if source == "argument" else state
+                return failing(loss if source == "float" else read.item())
+
+        results = []
+        for step in range(30):
+            loss = 0.0 if step in (15, 22) else (step + 1) / 7
+            try:
+                results.append(report(state.fill_(loss).clone(), loss))
+            except (ZeroDivisionError, ValueError) as error:
+                results.append(str(error))
+        return results, total, seen.calls, seen.last
+
+    compare(scenario, device, "report")
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_replayed"),
+    [(lambda x: round(float(x) / 8, 4) % 2, True), (math.exp, False), (lambda x: 8 / x, False)],
+)
+def test_only_arithmetic_that_can_fail_needs_the_writes_before_it_taken_back(
+    device, monkeypatch, shown, is_replayed
+):
+    monkeypatch.setattr(guesses, "_MOST_UNDONE", 0)
+
+    def scenario(device):
+        total = torch.ones(3, device=device)
+
+        @paceline.replay
+        def report(x):
+            total.add_(x)
+            return shown(x.mean().item())
+
+        return [report(torch.rand(3, device=device)) for _ in range(14)], total
+
+    compare(scenario, device)
+    assert (entry("report").replayed > 0) == is_replayed
 
 
 def test_a_check_of_every_gradient_reads_once_and_stops_at_the_first_bad_one(device, monkeypatch):

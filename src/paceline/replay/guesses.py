@@ -21,7 +21,17 @@ from paceline.replay.refusal import Refusal, Where
 from paceline.replay.tape import Op, Ref, Tape, Value
 
 _MOST_UNDONE = 64 << 20  # bytes that every call would have to copy
-_INFALLIBLE = (operator.add, operator.sub, operator.mul, operator.neg, operator.eq, abs, bool)
+_INFALLIBLE = (
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.neg,
+    operator.eq,
+    abs,
+    bool,
+    float,
+)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 class WrongGuess(Refusal):
@@ -48,8 +58,16 @@ def _is_guess(op: Op) -> bool:
 
 def fallible(tape: Tape) -> set[int]:
     """The numbers whose arithmetic may raise an error for other values."""
-    steps = (op for op in tape.ops if op.is_arithmetic and op.func not in _INFALLIBLE)
+    steps = (op for op in tape.ops if op.is_arithmetic and _may_fail(op))
     return {slot for op in steps for slot in op.outs if slot is not None}
+
+
+def _may_fail(op: Op) -> bool:
+    if op.func in _DIVISIONS:  # a constant divisor has worked once
+        return type(op.args[1]) is Ref
+    if op.func is round:
+        return len(op.args) < 2 or type(op.args[1]) is not int or op.args[1] < 0
+    return op.func not in _INFALLIBLE
 
 
 def before_any(tape: Tape) -> Tape:
@@ -69,18 +87,16 @@ def outcomes(tape: Tape) -> list[str]:
     return [repr(op.args[1].value) for op in tape.ops if op.func is _check]
 
 
-def inserted(
-    tape: Tape, guessed: Iterable[Expectation], unknown: Container[int], watched: Container[int]
-) -> Tape:
+def inserted(tape: Tape, guessed: Iterable[Expectation], unknown: Container[int]) -> Tape:
     """With a check for each guess.
 
-    `unknown` has the numbers that depend on the call's data. A failure to compute one of them, or
-    a `watched` one, is a wrong guess too.
+    `unknown` has the numbers that depend on the call's data. A failure to compute one of them is
+    a wrong guess too.
     """
     expected: dict[int | None, Expectation] = {each.slot: each for each in guessed}
     writer = _Writer(tape)
     for op in tape.ops:
-        if op.is_arithmetic and (expected or op.outs[0] in unknown or op.outs[0] in watched):
+        if op.is_arithmetic and (expected or op.outs[0] in unknown):
             op = replace(op, func=functools.partial(_compute, op.func))
         if op.outs and op.outs[0] in unknown:
             writer.put_off(op, expected.get(op.outs[0]))

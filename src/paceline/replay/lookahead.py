@@ -16,7 +16,7 @@ from paceline.replay import compat, guesses, kinds, ops
 from paceline.replay.backends import loop
 from paceline.replay.recorder import Expectation, Recorder
 from paceline.replay.refusal import Refusal
-from paceline.replay.tape import Op, Tape, Value, numbers_first, pruned, sliced
+from paceline.replay.tape import Op, Tape, Value, pruned, sliced
 from paceline.replay.trace.inputs import Sources
 
 _LARGEST_STATE = 4096  # elements in a tensor that is read ahead
@@ -27,15 +27,19 @@ _TESTS = frozenset(
 
 
 class Lookahead:
-    def __init__(self, tape: Tape, expectations: list[Expectation], arguments: int) -> None:
+    """Its `fallible` numbers may have any value, so long as they can be worked out."""
+
+    def __init__(
+        self, tape: Tape, expectations: list[Expectation], fallible: list[int], arguments: int
+    ) -> None:
         self.expectations = expectations
-        self._slice = sliced(tape, [expectation.slot for expectation in expectations])
+        self._slice = sliced(tape, [*(each.slot for each in expectations), *fallible])
         self.ops = self._slice.ops
         positions = {slot: position for position, slot in enumerate(tape.inputs)}
         self._positions = [positions[slot] for slot in self._slice.inputs]
         written = [self._slice.inputs[position] for position in self._slice.written]
         if len(self._slice.storages(written)) < len(written):  # cloning them would part them
-            raise Refusal(ops.READS_VALUE, expectations[0].where)
+            raise Refusal(ops.READS_VALUE, expectations[0].where if expectations else None)
         inputs = [tape.values[slot] for slot in self._slice.inputs]
         self.reads_tensors = any(inputs)
         # An argument is new at each call, so comparing it with the last would only add a wait.
@@ -52,7 +56,7 @@ class Lookahead:
             for position in self._slice.written:
                 items[position] = items[position].clone()
             found = loop.run(self._slice, items)
-        for expectation, number in zip(self.expectations, found, strict=True):
+        for expectation, number in zip(self.expectations, found, strict=False):
             if not kinds.same(expectation.value, number):
                 return expectation
         self._passed = snapshot
@@ -81,11 +85,11 @@ def plan(
     stored: list[int],
     may_split: bool,
     *,
-    catches: bool,
+    fallible: set[int],
 ) -> tuple[Tape, list[Lookahead]]:
     """The tape to replay, and the checks before it.
 
-    If the script `catches` exceptions, a call whose arithmetic fails must get to run as written.
+    A call in which a `fallible` number cannot be worked out gets to run as written.
     """
     arguments = sources.arguments
     gradients = [each.position for each in sources.fetched if each.place.args[1:] == ("grad",)]
@@ -93,21 +97,20 @@ def plan(
     pinned = {expectation.slot: expectation for expectation in recorder.expectations}
     fed = [slot for op in tape.ops if isinstance(op.func, compat.OpOverload) for slot in op.reads]
     splits = [slot for slot in (*pinned, *stored, *fed) if slot in origin]
-    fallible = guesses.fallible(tape) if catches else set()
     splits += sorted(fallible.intersection(origin))
     if splits and not may_split:
         raise Refusal(ops.READS_VALUE, recorder.read_at.get(origin[splits[0]]))
     guessed = [pinned.pop(slot) for slot in list(pinned) if slot in origin]
     # Apart, so that a float that changes at every call does not cost a wait for the GPU.
     from_tensors = _descendants(tape, set(recorder.read_at))
-    groups = [
-        [e for slot, e in pinned.items() if (slot in from_tensors) == f] for f in (False, True)
-    ]
-    checks = [Lookahead(tape, group, arguments) for group in groups if group]
+    known, checks = sorted(fallible.difference(origin, pinned)), []
+    for reads_tensors in (False, True):
+        expected = [e for slot, e in pinned.items() if (slot in from_tensors) == reads_tensors]
+        tried = [slot for slot in known if (slot in from_tensors) == reads_tensors]
+        if expected or tried:
+            checks.append(Lookahead(tape, expected, tried, arguments))
     tape = pruned(tape, (op for check in checks for op in check.ops), [e.slot for e in guessed])
-    if fallible and may_split:  # what fails first has nothing to take back
-        return guesses.inserted(numbers_first(tape), guessed, origin, fallible), checks
-    return guesses.inserted(tape, guessed, origin, ()) if splits else tape, checks
+    return guesses.inserted(tape, guessed, origin) if splits else tape, checks
 
 
 def _data_reads(tape: Tape, arguments: int, gradients: list[int]) -> dict[int, int]:

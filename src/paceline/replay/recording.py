@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import casts, collectives, compat, kinds, lookahead, places, results
+from paceline.replay import casts, collectives, compat, guesses, kinds, lookahead, places, results
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
@@ -190,7 +190,11 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     tape = recorder.tape(made.slots)
     # One replica's wrong guess could not take back what the others have done by then.
     options = (state.inputs.sources, made.stored_numbers, loans is _NO_LOANS)
-    tape, checks = lookahead.plan(tape, recorder, *options, catches=tracer.catches)
+    # Any caller may have a handler. Torch's arithmetic, such as Adam's, is too much to do twice.
+    fallible = guesses.fallible(tape)
+    if not tracer.catches:
+        fallible &= state.numbers.scripts_own
+    tape, checks = lookahead.plan(tape, recorder, *options, fallible=fallible)
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()

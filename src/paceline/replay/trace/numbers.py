@@ -1,11 +1,13 @@
 """Follow changing floats through a call. They are ordinary floats, known by their identity."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from paceline.replay import kinds
 from paceline.replay.recorder import Recorder
+from paceline.replay.refusal import is_called_by_user
 from paceline.replay.scalars import Offer
 from paceline.replay.tape import Ref
 
@@ -14,6 +16,7 @@ class Numbers:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.slots: dict[int, int] = {}  # by id; the recorder keeps the objects alive
+        self.scripts_own: set[int] = set()  # slots that the script computed, and not torch
         self._constants: dict[int, float] = {}
         self._from_reads: set[int] = set()  # slots computed from a tensor's contents
 
@@ -54,6 +57,8 @@ class Numbers:
             self._recorder.pin(self._recorder.compute(_choice, [function, *args], chosen))
         elif not any(result is item for item in operands):
             slot = self._recorder.compute(function, args, result)
+            if is_called_by_user(sys._getframe()):
+                self.scripts_own.add(slot)
             if any(map(self._is_read, args)):
                 self._from_reads.add(slot)
             if kinds.is_float(result):
