@@ -65,8 +65,8 @@ def test_many_stored_weights_share_a_segment_unless_hooked(device, monkeypatch):
 
 
 def partly_hidden(self, x):
-    values, vectors = torch.linalg.eigh((hidden := self.a(x)).T @ hidden)
-    return values, vectors.pow(4)
+    q, r = torch.linalg.qr(self.a(x))
+    return r, q.pow(4)
 
 
 OWN_RESULT = {
@@ -82,7 +82,7 @@ OWN_RESULT = {
 @pytest.mark.parametrize("name", OWN_RESULT)
 def test_a_penalty_reaches_a_result_that_its_own_gradient_uses(device, name):
     if OWN_RESULT[name] is partly_hidden and device == "cuda":
-        pytest.skip("eigh waits for the GPU, so no graph holds it")
+        pytest.skip("a graph may not hold qr's solver")
 
     def step(model, x):
         results = model(x)

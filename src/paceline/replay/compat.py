@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -118,6 +119,8 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 push_mode = _C._push_on_torch_dispatch_stack
+WITHOUT_MODES = inspect.unwrap(_python_dispatch._disable_current_modes).__code__
+COUNT_MODES = _C._len_torch_dispatch_stack.__name__
 set_grad_enabled = _C._set_grad_enabled
 push_function_mode = _C._push_on_torch_function_stack
 compiler_callback = _eval_frame.get_eval_frame_callback

@@ -24,12 +24,15 @@ _UNTAGGED = {
     "_cudnn_ctc_loss",
     "_use_cudnn_ctc_loss",
     "_pack_padded_sequence",
-    "_linalg_check_errors",
     "_nested_tensor_from_mask_left_aligned",
     "_fused_moving_avg_obs_fq_helper",
-    "linalg_lstsq",
     "unique_dim_consecutive",
 }
+# They raise on the host for a matrix that is singular or not finite, and a GPU survives that.
+_SOLVERS = frozenset(
+    """_linalg_check_errors linalg_lstsq _linalg_svd linalg_pinv linalg_eig _linalg_eigh
+    _linalg_eigvals cholesky cholesky_inverse""".split()
+)
 _CHANGED_BACKWARD = {"prod", "cumprod", "cumprod_"}
 _STORAGE_LEVEL = {"set_", "record_stream", "is_pinned", "is_set_to", "_print", "_cudnn_rnn"}
 # Their schemas do not declare that training updates the running statistics.
@@ -82,6 +85,8 @@ def _refusal(op: Any, name: str) -> str | None:
         return f"calls {op.name()}, an operation from outside PyTorch's core"
     if name in _UNTAGGED:
         return f"uses {name.lstrip('_')}, which inspects its data on the host"
+    if name in _SOLVERS:
+        return "solves or factors a matrix, which PyTorch checks on the host"
     if name in _CHANGED_BACKWARD:
         return _OTHER_FORMULA.format(name)
     if name in _STORAGE_LEVEL:

@@ -11,7 +11,7 @@ import torch
 
 from paceline.replay import collectives, compat
 
-_CHECKS_FLOATS = ("binary_cross_entropy", "_assert_async", "histc")
+_CHECKS_FLOATS = ("binary_cross_entropy", "_assert_async", "histc", "histogram", "_histogram")
 
 
 @dataclass(slots=True, unsafe_hash=True)

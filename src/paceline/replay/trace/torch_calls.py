@@ -14,18 +14,24 @@ if TYPE_CHECKING:
 # They copy Python data into a tensor, reading any tensor within it out of the recorder's sight.
 _CONSTRUCTORS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor", "new", "", "__call__"))
 _SHARE_ARRAYS = frozenset(("as_tensor", "asarray", "from_numpy", "", "__call__"))
-_OTHER_FORMULAS = frozenset(("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"))
+# These must be refused before they run. Under a recorder they would find the vectors too.
+_OTHER_FORMULAS = frozenset(
+    """linalg_svdvals linalg_eigvalsh linalg_eigvals linalg_cond linalg_matrix_rank
+    nuclear_norm""".split()
+)
+_NORMS = frozenset(("linalg_norm", "linalg_matrix_norm"))  # likewise, for some orders
+_QUANTILES = frozenset(("quantile", "nanquantile"))
 # With a tensor as the second argument, they read it directly on the host.
 _HOST_INDICES = frozenset(("tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"))
 # Whether a call of one of these is safe depends on its arguments, so they have to be seen.
-CHECKED = frozenset(
-    (*_CONSTRUCTORS, *_SHARE_ARRAYS, *_OTHER_FORMULAS, *_HOST_INDICES, "requires_grad_", "detach_")
+CHECKED = frozenset(("requires_grad_", "detach_")).union(
+    _CONSTRUCTORS, _SHARE_ARRAYS, _OTHER_FORMULAS, _NORMS, _QUANTILES, _HOST_INDICES
 )
 
 
 def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
     state, everything = at.state, [*args, *kwargs.values()]
-    _check(at, name, args, everything)
+    _check(at, name, args, kwargs)
     if name in ("item", "__float__"):
         at.follow_read()
     elif name in ("tensor", "as_tensor") and args and id(args[0]) in state.numbers.slots:
@@ -39,7 +45,8 @@ def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) 
         at.offer(state.numbers.offer(everything))
 
 
-def _check(at: "Cursor", name: str, args: list[Any], everything: list[Any]) -> None:
+def _check(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    everything = [*args, *kwargs.values()]
     if name in CHECKED:
         at.require_arguments(name or "a constructor")
     if name in _CONSTRUCTORS and any(map(_holds_tensors, everything)):
@@ -49,6 +56,10 @@ def _check(at: "Cursor", name: str, args: list[Any], everything: list[Any]) -> N
             raise Refusal("shares memory with a NumPy array; make it a buffer")
     elif name in _OTHER_FORMULAS:
         raise Refusal(ops.other_formula(name))
+    elif name in _NORMS and _is_of_singular_values(name, args, kwargs):
+        raise Refusal(ops.other_formula("a spectral or nuclear norm"))
+    elif name in _QUANTILES and kinds.is_tensor(q := _argument(args, kwargs, 1, "q")) and q.is_cpu:
+        raise Refusal(f"uses {name} with a tensor q, whose range PyTorch checks on the host")
     elif name in _HOST_INDICES and any(map(_is_index, everything[1:2] or ())):
         raise Refusal(f"uses {name} with a tensor of sizes, which it reads on the host")
     elif name in ("__getitem__", "__setitem__"):
@@ -57,6 +68,22 @@ def _check(at: "Cursor", name: str, args: list[Any], everything: list[Any]) -> N
         objects.set_attribute(at.state, args[0], "requires_grad", [*everything, True][1])
     elif name == "detach_" and args[0].requires_grad:
         raise Refusal("detaches a tensor in place; use detach()")
+
+
+def _argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def _is_of_singular_values(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    order = _argument(args, kwargs, 1, "ord")
+    if not kinds.is_tensor(order) and order not in (2, -2, "nuc"):
+        return False
+    if name == "linalg_matrix_norm":
+        return True
+    dims = kwargs.get("axis", _argument(args, kwargs, 2, "dim"))
+    if dims is None:
+        return any(kinds.is_tensor(item) and item.dim() == 2 for item in (*args, *kwargs.values()))
+    return isinstance(dims, list | tuple) and len(dims) == 2
 
 
 def _is_index(item: Any) -> bool:

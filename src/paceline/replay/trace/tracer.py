@@ -93,12 +93,20 @@ class Tracer:
         if error is not None:
             refusal = internal(error)
             self.recorder.refuse(Refusal(refusal.reason, refusal.where or self.where()))
-        compat.remove_mode(self.recorder)
+        if not self._is_recorder_counted():
+            compat.remove_mode(self.recorder)
         self.silence()
         while self.current is not None:  # each refers to its frame, which refers back to it
             if frames.VERSION < (3, 12):
                 self.current.frame.f_trace = None
             self.current = self.current.parent
+
+    def _is_recorder_counted(self) -> bool:
+        """By running code, which would fail if the mode that it then asks for had gone."""
+        cursor = self.current
+        while cursor is not None and compat.COUNT_MODES not in cursor.frame.f_code.co_names:
+            cursor = cursor.parent
+        return cursor is not None
 
     def enter(self, frame: FrameType) -> "Cursor | None":
         if self.recorder.busy or self.recorder.refusal is not None:
@@ -121,6 +129,8 @@ class Tracer:
     def _meet(self, code: CodeType) -> None:
         if skipping.names_code(code):
             raise Refusal(f"calls {code.co_name}, which is skipped")
+        if code is compat.WITHOUT_MODES:
+            raise Refusal("formats a tensor as text, or turns off dispatch modes")
         if code is RemovableHandle.__init__.__code__:
             raise Refusal("registers a hook, as a module's backward hooks do too")
         if code is compat.count_gpus_by_nvml.__code__:  # muted, so its answer is guarded
