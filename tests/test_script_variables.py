@@ -70,7 +70,7 @@ def folder(tmp_path):
 def test_replay_keeps_saved_locals_and_a_signal_handlers_writes(folder):
     outcome = launching.python(folder, "-m", "paceline", "run", "--replay", "always", "train.py")
     assert (outcome.status, outcome.stdout) == (0, EXPECTED), outcome.stderr
-    assert "Net" in outcome.stderr and "replayed" in outcome.stderr
+    assert "Replayed: Net" in outcome.stderr
 
 
 def test_the_doctor_keeps_saved_locals_and_a_signal_handlers_writes(folder):

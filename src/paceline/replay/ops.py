@@ -116,12 +116,16 @@ def refusal(known: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> str | 
     return _DATA_SHAPED.format(known.name.lstrip("_"))
 
 
+def argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
 def written(known: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that this use of an operation changes."""
     if not known.written or (known.name in _BATCH_NORMS and not args[5]):
         return []
     named = known.written
     if known.name in _FUSED_UPDATES and kwargs.get("grad_scale") is None:
-        named = tuple(argument for argument in named if argument[1] != "grads")
-    found = (args[i] if i < len(args) else kwargs.get(name) for i, name in named)
+        named = tuple((i, name) for i, name in named if name != "grads")
+    found = (argument(args, kwargs, i, name) for i, name in named)
     return [item for item in flatten(found) if isinstance(item, Tensor)]

@@ -31,7 +31,7 @@ CHECKED = frozenset(("requires_grad_", "detach_")).union(
 
 def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
     state, everything = at.state, [*args, *kwargs.values()]
-    _check(at, name, args, kwargs)
+    _check(at, name, args, kwargs, everything)
     if name in ("item", "__float__"):
         at.follow_read()
     elif name in ("tensor", "as_tensor") and args and id(args[0]) in state.numbers.slots:
@@ -45,8 +45,9 @@ def operation(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) 
         at.offer(state.numbers.offer(everything))
 
 
-def _check(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
-    everything = [*args, *kwargs.values()]
+def _check(
+    at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any], everything: list[Any]
+) -> None:
     if name in CHECKED:
         at.require_arguments(name or "a constructor")
     if name in _CONSTRUCTORS and any(map(_holds_tensors, everything)):
@@ -58,7 +59,7 @@ def _check(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> 
         raise Refusal(ops.other_formula(name))
     elif name in _NORMS and _is_of_singular_values(name, args, kwargs):
         raise Refusal(ops.other_formula("a spectral or nuclear norm"))
-    elif name in _QUANTILES and kinds.is_tensor(q := _argument(args, kwargs, 1, "q")) and q.is_cpu:
+    elif name in _QUANTILES and _is_on_host(ops.argument(args, kwargs, 1, "q")):
         raise Refusal(f"uses {name} with a tensor q, whose range PyTorch checks on the host")
     elif name in _HOST_INDICES and any(map(_is_index, everything[1:2] or ())):
         raise Refusal(f"uses {name} with a tensor of sizes, which it reads on the host")
@@ -70,20 +71,20 @@ def _check(at: "Cursor", name: str, args: list[Any], kwargs: dict[str, Any]) -> 
         raise Refusal("detaches a tensor in place; use detach()")
 
 
-def _argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    return args[position] if position < len(args) else kwargs.get(name)
-
-
 def _is_of_singular_values(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
-    order = _argument(args, kwargs, 1, "ord")
+    order = ops.argument(args, kwargs, 1, "ord")
     if not kinds.is_tensor(order) and order not in (2, -2, "nuc"):
         return False
     if name == "linalg_matrix_norm":
         return True
-    dims = kwargs.get("axis", _argument(args, kwargs, 2, "dim"))
+    dims = kwargs.get("axis", ops.argument(args, kwargs, 2, "dim"))
     if dims is None:
         return any(kinds.is_tensor(item) and item.dim() == 2 for item in (*args, *kwargs.values()))
     return isinstance(dims, list | tuple) and len(dims) == 2
+
+
+def _is_on_host(item: Any) -> bool:
+    return kinds.is_tensor(item) and bool(item.is_cpu)
 
 
 def _is_index(item: Any) -> bool:
