@@ -8,7 +8,7 @@ import os
 import launching
 import pytest
 import torch
-from replaying import assert_same, compare, enabled, entry, fresh, on_each_device
+from replaying import Net, assert_same, compare, enabled, entry, fresh, on_each_device, train
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -410,6 +410,32 @@ def test_a_corrupt_cache_is_measured_again(rigged, spoil):
         file.write_text(spoil(file.read_text()))
     timed.clear()
     assert measured() == first and timed
+
+
+@on_each_device
+def test_a_second_start_generates_no_code_unless_inductors_cache_is_corrupt(
+    device, monkeypatch, tmp_path
+):
+    from torch._inductor.graph import GraphLowering
+
+    def scenario(device):
+        return train(Net().to(device), device)
+
+    def generated():
+        calls.clear()
+        tuned(scenario, device, "Net")
+        assert tuner.FUSED in entry("Net").tuned
+        return len(calls)
+
+    calls, codegen = [], GraphLowering.codegen
+    monkeypatch.setattr(GraphLowering, "codegen", lambda self: calls.append(0) or codegen(self))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    first = generated()
+    assert first > 0 and generated() == 0
+    for file in (*tmp_path.glob("fxgraph/**/*"), *tmp_path.glob("aotautograd/**/*")):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:100])
+    assert generated() == first
 
 
 def test_a_cache_that_cannot_be_written_is_reported_once(rigged, monkeypatch, tmp_path, capsys):

@@ -627,7 +627,16 @@ def above_autograd() -> Iterator[None]:
 
 
 def compile_graph(graph: Any, inputs: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
-    return importlib.import_module("torch._inductor").compile(graph, inputs, options)  # type: ignore[no-any-return]
+    """For fixed shapes. Inductor uses its caches only where there is a shape environment."""
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    fakes = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with tracing(TracingContext(fakes)):
+        compiled: Any = compile_fx(graph, inputs, config_patches=options, ignore_shape_env=True)
+    return compiled  # type: ignore[no-any-return]
 
 
 def inductor_determinism() -> dict[str, bool]:
