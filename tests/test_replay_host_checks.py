@@ -78,6 +78,8 @@ REJECTING = {
     "cholesky": lambda m: torch.cholesky(m @ m.T + torch.eye(8, device=m.device)),
     "histogram": lambda m: torch.histogram(m.cpu(), 3).hist.to(m.device),
     "quantile": lambda m: torch.quantile(m.cpu(), m[0, 0].cpu() * 0 + 0.5).to(m.device),
+    "lookup": lambda m: torch.ones(3).gather(0, 7 * m[0].cpu().isnan().long()).to(m.device),
+    "draw": lambda m: torch.multinomial(m[0].cpu().abs(), 2).to(m),
 }
 
 
@@ -99,6 +101,16 @@ def test_a_bad_matrix_meets_the_handler_and_good_ones_keep_every_bit(device, nam
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `torch.cholesky` is deprecated
         compare(scenario, device)
+
+
+def test_a_handler_does_not_keep_lookups_and_draws_on_the_device_from_being_replayed(device):
+    def extra(self, hidden):
+        try:
+            return torch.dropout(hidden, 0.5, True).gather(1, hidden.argsort(1))
+        except RuntimeError:
+            return hidden
+
+    compare(lambda device: train(Net(extra).to(device), device), device, "Net", 1e-12)
 
 
 def test_other_norms_and_quantiles_are_replayed(device):

@@ -195,6 +195,8 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     if not tracer.catches:
         fallible &= state.numbers.scripts_own
     tape, checks = lookahead.plan(tape, recorder, *options, fallible=fallible)
+    if tracer.catches and (op := tape.rejecting_on_host()) is not None:
+        raise Refusal(f"handles exceptions, and its {op.name} on the CPU could raise one")
     bumped = _bumped(state)
     outline, spent = _gradients(real, made, tracer)
     hooked = _hooked(state) if outline and len(real) > 1 else frozenset()

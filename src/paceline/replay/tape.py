@@ -162,7 +162,7 @@ class Tape:
     def risky_part(self) -> "Tape":
         """Up to the last operation that may reject its data, such as an index out of range.
 
-        On a GPU that is none of it: such an error ends the process's use of the device.
+        On a GPU that is none of it: a kernel's error ends the process's use of the device.
         """
         ops = self.ops if self.gpu is None else ()
         end = max((i + 1 for i, op in enumerate(ops) if self.may_reject(op)), default=0)
@@ -173,6 +173,15 @@ class Tape:
             return True
         values = (self.values[slot] for slot in op.reads)
         return any(value and value.dtype in (torch.int64, torch.int32) for value in values)
+
+    def rejecting_on_host(self) -> Op | None:
+        """In a GPU's tape, an operation whose error a script could survive, with nothing undone."""
+        for op in self.ops if self.gpu is not None else ():
+            values = (self.values[slot] for slot in (*op.reads, *op.outs) if slot is not None)
+            devices = {value.device.type for value in values if value}
+            if devices == {"cpu"} and not op.is_view and self.may_reject(op):
+                return op
+        return None
 
     @cached_property
     def gpu(self) -> torch.device | None:
