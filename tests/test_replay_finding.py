@@ -257,6 +257,33 @@ def test_a_function_that_names_its_caller_is_left_alone():
     assert [each.filename for each in caught] == [__file__]
 
 
+def by_inspect(model, looks):
+    total = sum(p.detach().square().sum() for p in model.parameters())
+    return inspect.stack()[1].function if looks else total
+
+
+def by_outer_frames(model, looks):
+    total = sum(p.detach().square().sum() for p in model.parameters())
+    return inspect.getouterframes(inspect.currentframe())[1].function if looks else total
+
+
+def by_debugger(model, looks):
+    total = sum(p.detach().square().sum() for p in model.parameters())
+    return breakpoint() if looks else total
+
+
+@pytest.mark.parametrize("function", [by_inspect, by_outer_frames, by_debugger])
+def test_a_function_that_only_later_looks_up_the_stack_finds_its_caller(function, monkeypatch):
+    def caller(step, model, _):
+        seen.append(function(model, step == STEPS - 1))
+
+    seen = []
+    monkeypatch.setattr(sys, "breakpointhook", lambda: inspect.stack()[2].function)
+    with enabled():
+        loop("cpu", caller)
+    assert seen[-1] == "caller"
+
+
 def test_a_model_that_later_calls_a_found_function_is_replayed():
     class Critic(nn.Linear):
         def forward(self, x):

@@ -43,7 +43,10 @@ _SHUNNED_FILES = tuple(
 )
 _FILES_ELSEWHERE = ("<frozen importlib", os.path.join(_TORCH, "cuda", ""))
 _SHUNNED_NATIVES = frozenset(map(id, (print, open, input, warnings.warn, sys._getframe)))
-_FRAME_NAMES = frozenset(("_getframe", "f_back", "extract_stack", "format_stack", "print_stack"))
+_FRAME_NAMES = frozenset(
+    """_getframe f_back extract_stack format_stack print_stack walk_stack getouterframes breakpoint
+    set_trace""".split()
+)
 _OWN, _SHUNNED, _ELSEWHERE, _IN_TORCH, _OTHER = range(5)
 
 
@@ -84,8 +87,9 @@ def _role(code: CodeType, filename: str) -> int:
 
 def _looks_at_its_caller(code: CodeType) -> bool:
     keywords = (word for part in code.co_consts if type(part) is tuple for word in part)
-    has_level = any(type(word) is str and word == "stacklevel" for word in keywords)
-    return has_level or not _FRAME_NAMES.isdisjoint(code.co_names)
+    asks = any(type(word) is str and word in ("stacklevel", "stack_info") for word in keywords)
+    names = set(code.co_names)
+    return asks or {"inspect", "stack"} <= names or not names.isdisjoint(_FRAME_NAMES)
 
 
 @functools.lru_cache(maxsize=1024)
