@@ -15,6 +15,7 @@ import pytest
 import torch
 from replaying import Net, batch, compare, enabled, entry, on_each_device
 from torch import nn
+from torch._dynamo.utils import counters
 
 from paceline.replay import ledger
 from paceline.replay.finding import finder, stand_in, survey
@@ -209,6 +210,18 @@ def test_a_found_function_can_be_compiled_whole():
         logits = torch.randn(5, 3)
         compiled = torch.compile(focal, backend="eager", fullgraph=True)
         assert torch.equal(compiled(logits, target), focal(logits, target))
+
+
+def test_the_watching_is_not_compiled_with_the_scripts_code():
+    def frames_compiled(mode):
+        torch.compiler.reset()
+        counters.clear()
+        with enabled(mode):
+            loss = torch.compile(lambda out: out.square().mean(), backend="eager")
+            loop("cpu", lambda *_: None, loss)
+        return counters["frames"]["total"]
+
+    assert frames_compiled("always") == frames_compiled("off") > 0
 
 
 def closure():

@@ -197,5 +197,6 @@ class Finder:
                 self.found += [_Found(function, visit) for function in functions]
 
 
+compat.hide_from_compiler(Finder._on_collection, callees=True)
 FINDER = Finder()
 atexit.register(FINDER.stop)  # its callbacks would outlive the modules that they use

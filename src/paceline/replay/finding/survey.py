@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 import paceline
-from paceline.replay import ledger
+from paceline.replay import compat, ledger
 from paceline.replay.refusal import is_users
 
 CLIP: Any = inspect.unwrap(torch.nn.utils.clip_grad_norm_)
@@ -249,6 +249,9 @@ class Survey:
         share = _LEAST_SHARE * (visit.elsewhere - visit.setup)
         least = min(max(_LEAST_AROUND, share), _AMPLE_AROUND)
         return visit.loops and (own >= least or not self._is_timed)
+
+
+compat.hide_from_compiler(Survey.__call__, callees=True)  # it is called inside compiled code too
 
 
 @atexit.register
