@@ -338,6 +338,36 @@ def test_a_compiler_that_fails_costs_only_speed(uncompiled, monkeypatch, capsys)
     assert capsys.readouterr().err.count("a group keeps its kernels: division by zero") == 1
 
 
+def test_a_missing_compiler_is_tried_only_a_few_times(uncompiled, monkeypatch, capsys):
+    tries = []
+    monkeypatch.setattr(Uncompiled, "__init__", lambda *_: tries.append(0) or 1 / 0)
+    monkeypatch.setattr(fusing, "_MOST_FAILURES", 1)
+    tuned(training, "cpu")
+    assert len(tries) == 1 and "group 1 of 2" in capsys.readouterr().err
+
+
+def test_a_compiled_sum_survives_more_threads(tmp_path):
+    launching.write(
+        tmp_path,
+        "threads.py",
+        """
+        import os
+        import torch
+
+        class Energy(torch.nn.Module):
+            def forward(self, x):
+                return (2 * x).tanh().square().mean()
+
+        model, x = Energy(), torch.randn(1024, 1024, dtype=torch.float64)
+        for step in range(12):
+            torch.set_num_threads(os.cpu_count() * (1 if step < 8 else 4))
+            assert torch.allclose(model(x), Energy.forward(None, x))
+        """,
+    )
+    ran = launching.run(tmp_path, "--tune", "--replay", "always", "threads.py")
+    assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
+
+
 def test_no_time_means_plain_pythons_bits(uncompiled, capsys):
     compare(training, "cpu", "Residual", tune=0)
     assert not Uncompiled.made and not any(each.tuned for each in ledger.entries())
@@ -384,6 +414,23 @@ def test_a_second_start_measures_nothing(rigged):
     first, timed = measured(), rigged[0]
     timed.clear()
     assert measured() == first == [tuner.CHANNELS_LAST, tuner.FUSED] and not timed
+
+
+def test_what_the_compiler_failed_on_is_tried_at_the_next_start(rigged, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Uncompiled, "__init__", lambda *_: 1 / 0)
+        assert measured() == [tuner.CHANNELS_LAST]
+    assert measured() == [tuner.CHANNELS_LAST, tuner.FUSED]
+    rigged[0].clear()
+    assert measured() == [tuner.CHANNELS_LAST, tuner.FUSED] and not rigged[0]
+
+
+def test_a_kernel_that_was_wrong_is_not_tried_at_the_next_start(rigged, monkeypatch):
+    call = Uncompiled.__call__
+    monkeypatch.setattr(Uncompiled, "__call__", lambda *a: [x + 1 for x in call(*a)])
+    assert measured() == [tuner.CHANNELS_LAST]
+    made = Uncompiled.made
+    assert measured() == [tuner.CHANNELS_LAST] and Uncompiled.made == made > 0
 
 
 def test_a_second_start_does_not_try_a_layout_that_was_less_accurate(rigged, monkeypatch, capsys):

@@ -14,7 +14,7 @@ from paceline.replay.refusal import first_line
 from paceline.replay.tape import Tape
 from paceline.replay.tuning import accuracy, budget, groups
 from paceline.replay.tuning.groups import Group
-from paceline.replay.tuning.kernels import Kernel, sample_inputs
+from paceline.replay.tuning.kernels import Kernel, Unfit, sample_inputs
 from paceline.replay.tuning.pieces import Piece
 
 _LEAST_SHARE, _LEAST_SECONDS = 0.004, 4e-5  # of a tape's time, for all repeats of a group
@@ -22,9 +22,17 @@ _REPEATS = 8  # in one timed graph, since a single group is over within the laun
 _MARGIN = 1.1
 _WORSE = 4.0  # for one result on one batch; errors of sums vary by chance
 _GROSS = 0.01  # an error that is no rounding, even on inputs that suit the operations badly
+_MOST_FAILURES = 3  # with no success, after which the compiler is taken to be missing
 
 _kernels: dict[tuple[str, Any], Kernel | None] = {}  # by name and device
 _is_faster: dict[tuple[str, Any], bool] = {}
+_failed: set[tuple[str, Any]] = set()  # in the compiler, which may work at the next start
+
+
+class Found(NamedTuple):
+    faster: list[str]
+    failed: list[str]
+    is_complete: bool  # whether there was time to try all
 
 
 class Fused(NamedTuple):
@@ -36,6 +44,7 @@ class Fused(NamedTuple):
 def reset() -> None:
     _kernels.clear()
     _is_faster.clear()
+    _failed.clear()
 
 
 class Fusion:
@@ -45,20 +54,24 @@ class Fusion:
         self._counts = collections.Counter(group.name for group in found)
         self._pieces = {group.name: group.piece.tape for group in found}
 
-    def search(self, seconds: float, is_timed: bool) -> tuple[list[str], bool]:
-        """The groups that are faster compiled, and whether there was time to try all."""
-        deadline, chosen = budget.spent() + seconds, []
-        worthy = self._worthy(is_timed)
+    def search(self, seconds: float, is_timed: bool, among: Sequence[str] | None) -> Found:
+        deadline, chosen, gpu = budget.spent() + seconds, [], self._tape.gpu
+        worthy = [name for name in self._worthy(is_timed) if among is None or name in among]
         for number, name in enumerate(worthy, 1):
-            key = name, self._tape.gpu
+            key = name, gpu
             if key not in _is_faster:
+                if len(_kernels) >= _MOST_FAILURES and _failed.issuperset(_kernels):
+                    _failed.add(key)
+                    continue
                 if budget.spent() >= deadline:
                     continue
                 budget.progress(f"compiling group {number} of {len(worthy)}")
                 kernel = self._kernel(name)
                 _is_faster[key] = kernel is not None and (not is_timed or self._wins(name, kernel))
             chosen += [name] if _is_faster[key] else []
-        return chosen, all((name, self._tape.gpu) in _is_faster for name in worthy)
+        failed = [name for name in worthy if (name, gpu) in _failed and name not in chosen]
+        is_complete = all((name, gpu) in _is_faster or name in failed for name in worthy)
+        return Found(chosen, failed, is_complete)
 
     def _worthy(self, is_timed: bool) -> list[str]:
         """The costliest first, by a rough estimate."""
@@ -68,12 +81,17 @@ class Fusion:
 
     def _kernel(self, name: str) -> Kernel | None:
         key = name, self._tape.gpu
-        if key not in _kernels:
-            try:
-                _kernels[key] = _compiled(self._pieces[name])
-            except Exception as error:
-                _kernels[key] = None
-                budget.say_once("compiler", f"a group keeps its kernels: {first_line(error)}")
+        if key in _kernels:
+            return _kernels[key]
+        _kernels[key] = None
+        try:
+            _kernels[key] = _compiled(self._pieces[name])
+        except Unfit as error:
+            budget.say_once("unfit", f"a group keeps its kernels: {error}")
+        except Exception as error:
+            _failed.add(key)
+            remedy = "if that lasts, check that torch.compile works, and delete Inductor's cache"
+            budget.say_once("compiler", f"a group keeps its kernels: {first_line(error)}; {remedy}")
         return _kernels[key]
 
     def _wins(self, name: str, kernel: Kernel) -> bool:
@@ -131,7 +149,7 @@ def _compiled(piece: Tape) -> Kernel:
     kernel = Kernel(piece)
     found = accuracy.errors(piece, sample_inputs(piece), _on_list(kernel))
     if not all(error._replace(floor=_GROSS).is_within(_WORSE) for error in found):
-        raise ValueError("the compiled results differ on random inputs")
+        raise Unfit("the compiled results differ on random inputs")
     return kernel
 
 

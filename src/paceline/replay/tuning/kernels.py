@@ -26,6 +26,10 @@ _OPTIONS = {
 }
 
 
+class Unfit(Exception):
+    """The compiler did its work, and the result will not do."""
+
+
 class Kernel:
     """Takes the piece's inputs and gives its outputs."""
 
@@ -34,14 +38,16 @@ class Kernel:
     def __init__(self, piece: Tape) -> None:
         self._outputs = [piece.tensor(slot) for slot in piece.outputs]
         samples = sample_inputs(piece)
-        options = _OPTIONS | compat.inductor_determinism()
+        options: dict[str, Any] = _OPTIONS | compat.inductor_determinism()
+        if piece.gpu is None:  # or a sum takes any threads added later, and overruns its array
+            options["cpp.threads"] = torch.get_num_threads()
         with _unnoticed(piece):
             graph = make_fx(_traceable(piece), tracing_mode="fake")(*samples)
             self._compiled = compat.compile_graph(graph, samples, options)
             results = self(*samples)  # which also settles each kernel's launch parameters
         storages = [compat.storage_id(tensor) for tensor in (*samples, *results)]
         if len(set(storages)) < len(storages):
-            raise ValueError("the compiled results share memory")
+            raise Unfit("the compiled results share memory")
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         # Batch norm does not raise its statistics' versions, and the compiled code would.
@@ -74,7 +80,7 @@ def _lies_as(tensor: Tensor, value: Value) -> bool:
 
 def _as_recorded(tensor: Tensor, value: Value) -> Tensor:
     if tensor.shape != value.shape or not _lies_as(tensor, value):
-        raise ValueError("a compiled result has another layout")
+        raise Unfit("a compiled result has another layout")
     is_exact = tensor.stride() == value.stride
     return tensor if is_exact else tensor.as_strided(value.shape, value.stride)
 

@@ -39,6 +39,7 @@ class Choice:
     fused: list[str] = field(default_factory=list)
     is_complete: bool = True
     budget: float = 0.0
+    failed: list[str] = field(default_factory=list)  # in the compiler; the next start tries again
 
 
 @no_collection()
@@ -90,7 +91,9 @@ class _Tuner:
             return budget.say_once("spent", "the time is up, so later passes keep their kernels")
         if saved is not None and not saved.is_complete:
             budget.say_once("cut", "an earlier start ran out of time; a larger budget tunes more")
-        if saved is not None and not (misfits or saved.channels_last or saved.fused):
+        if saved is not None and not (
+            misfits or saved.channels_last or saved.fused or saved.failed
+        ):
             return None
         if tape.gpu is not None:
             eviction.make_way_for_tuning(tape.peak_bytes(), tape.gpu.index)
@@ -102,9 +105,12 @@ class _Tuner:
         if may_move and choice.channels_last:
             choice.channels_last = self._relay()  # or each start would check it in vain
         fusion = Fusion(self.best.tape)
-        if saved is None:
+        if saved is None or saved.failed:
             share = _FORWARD_SHARE if len(tape.outputs) > self._results else _SHARE
-            choice.fused, choice.is_complete = fusion.search(share * budget.left(), self._is_timed)
+            among = None if saved is None else saved.failed
+            found = fusion.search(share * budget.left(), self._is_timed, among)
+            choice.fused, choice.failed = choice.fused + found.faster, found.failed
+            choice.is_complete &= found.is_complete
             self._save(key, choice)
         if choice.fused:
             fused = fusion.apply(choice.fused, self._results, self._inputs)
