@@ -14,7 +14,7 @@ from replaying import STEPS, Net, batch, compare, enabled, entry, train
 from torch import nn
 
 import paceline
-from paceline.replay import audit, ledger, patch, recorder, recording, skipping, tracks
+from paceline.replay import audit, ledger, patch, recorder, recording, skipping, timing, tracks
 from paceline.replay.autograd import link
 from paceline.replay.backends import eviction
 from paceline.replay.engine import ENGINE
@@ -30,11 +30,31 @@ def test_a_faster_replay_is_kept_and_its_times_reported(clock):
     assert (entry("Net").plain_ms, entry("Net").replay_ms) == pytest.approx((4, 1))
 
 
-def test_a_slower_replay_is_dropped_with_its_times(clock):
-    clock.replay = 0.005
+@pytest.mark.parametrize("plain_ms", [4, 400])
+def test_a_slower_replay_is_dropped_with_its_times(clock, plain_ms):
+    clock.plain, clock.replay = plain_ms / 1000, (plain_ms + 1) / 1000
     compare(lambda device: train(Net(), device, steps=60), "cpu", mode="auto")
     assert entry("Net").replayed < 8
-    assert "5.00 ms against 4.00 ms" in entry("Net").reason
+    assert f"{plain_ms + 1}.00 ms against {plain_ms}.00 ms" in entry("Net").reason
+
+
+@pytest.mark.parametrize("part", ["forward", "backward"])
+@pytest.mark.parametrize("plain_ms", [4, 400])
+def test_one_stall_does_not_cost_a_replay_its_place(clock, monkeypatch, part, plain_ms):
+    clock.plain, clock.replay = plain_ms / 1000, plain_ms / 3000
+    verdict, stalled = timing.Contest.verdict, []
+
+    def after_a_stall(contest):
+        for sample in contest.replayed:
+            if not stalled and sample.backward is not None and not sample.is_spoiled:
+                setattr(sample, part, getattr(sample, part) + 1)
+                stalled.append(sample)
+        return verdict(contest)
+
+    monkeypatch.setattr(timing.Contest, "verdict", after_a_stall)
+    compare(lambda device: train(Net(), device, steps=60), "cpu", "Net", mode="auto", share=0.85)
+    assert stalled
+    assert entry("Net").replay_ms == pytest.approx(plain_ms / 3)
 
 
 @pytest.mark.parametrize("slow_steps", [5, 40])

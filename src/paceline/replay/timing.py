@@ -17,6 +17,7 @@ from paceline.replay.autograd import graph
 from paceline.replay.refusal import Refusal
 
 _SAMPLES, _ENOUGH_SECONDS = 3, 0.1  # whichever comes first
+_TO_LOSE = 2  # samples, since a garbage collection may have fallen in one
 _PATIENCE = 12  # replayed calls to wait for backward passes to time
 # A replay has costs outside its samples, such as autograd's for each of its inputs.
 _GPU_MARGIN, _CPU_MARGIN = 1.02, 1.10
@@ -117,26 +118,33 @@ class Contest:
         if self.needs_plain():
             return None
         rounds = list(self._rounds())
-        plain, plain_backward = _best([sample for each in rounds for sample in each.plain])
-        if plain is None:
+        plain, plain_backward = _times([sample for each in rounds for sample in each.plain])
+        if not plain:
             self.plain.clear()
             return None
         if self.device is not None and self.earlier is None and settings.active.tune is None:
             host = min(sample.host for sample in self.plain if sample.forward is not None)
-            if host < _HOST_SHARE * plain:
+            if host < _HOST_SHARE * min(plain):
                 return Verdict(0, 0, Refusal("already keeps the GPU busy (measured)"))
         timed = [sample for sample in self.replayed if sample.forward is not None]
-        replay, replay_backward = _best([sample for each in rounds for sample in each.replayed])
-        if replay is None or not _is_enough(timed):
+        replay, replay_backward = _times([sample for each in rounds for sample in each.replayed])
+        if not replay or not _is_enough(timed):
             return None
-        if plain_backward is not None and replay_backward is not None:
-            plain, replay = plain + plain_backward, replay + replay_backward
-        elif plain_backward is not None and len(timed) < _PATIENCE:
+        plain_ms, replay_ms, fewest = 1000 * min(plain), 1000 * min(replay), len(replay)
+        may_wait = len(timed) < _PATIENCE
+        if plain_backward and replay_backward:
+            plain_ms += 1000 * min(plain_backward)
+            replay_ms += 1000 * min(replay_backward)
+            fewest = min(fewest, len(replay_backward))
+        elif plain_backward and may_wait:
             return None
-        margin = _CPU_MARGIN if self.device is None else _GPU_MARGIN
-        times = f"{1000 * replay:.2f} ms against {1000 * plain:.2f} ms as written"
+        if replay_ms * (_CPU_MARGIN if self.device is None else _GPU_MARGIN) < plain_ms:
+            return Verdict(plain_ms, replay_ms, None)
+        if fewest < _TO_LOSE and may_wait:
+            return None
+        times = f"{replay_ms:.2f} ms against {plain_ms:.2f} ms as written"
         slower = Refusal(f"is not clearly faster replayed (measured: {times})")
-        return Verdict(1000 * plain, 1000 * replay, None if replay * margin < plain else slower)
+        return Verdict(plain_ms, replay_ms, slower)
 
     def rematch(self, verdict: Verdict, hits: int, upset: float) -> "Rematch | None":
         """`upset` is the seconds that making room for calls as written would cost."""
@@ -172,7 +180,7 @@ def _is_enough(samples: list[Sample]) -> bool:
     return len(samples) >= _SAMPLES or is_long
 
 
-def _best(samples: list[Sample]) -> tuple[float | None, float | None]:
+def _times(samples: list[Sample]) -> tuple[list[float], list[float]]:
     forward = [s.forward for s in samples if s.forward is not None]
     backward = [s.backward for s in samples if s.backward is not None and not s.is_spoiled]
-    return min(forward, default=None), min(backward, default=None)
+    return forward, backward
