@@ -71,7 +71,7 @@ class Footprint:
     ) -> Iterator[None]:
         """`warming` identifies a call that may be on its way to being replayed.
 
-        With `sets_up` it surely is: it is being recorded or timed.
+        With `sets_up` it is being recorded or timed, or has one of a region's first few shapes.
         """
         self.make_room(arguments, warming, sets_up)
         grad = torch.is_grad_enabled()

@@ -95,6 +95,8 @@ class Region:
                     return outcome
                 inputs = Miss(other=outcome.refusal)
             self._tracks.learn(call.track, variant, inputs)
+            if variant not in call.track.variants:
+                variant.free_graphs()
             first_miss = first_miss or inputs
         return self._miss(call, first_miss)
 
@@ -115,7 +117,9 @@ class Region:
         sample.follow_backward(signature.tensors_in(result), first_node)
 
     def _unmatched(self, call: Call, is_warming: bool) -> Any:
-        with self._footprint.room_for(call.arguments, id(call.track) if is_warming else None):
+        warming = id(call.track) if is_warming else None
+        sets_up = is_warming and self._tracks.have_been_few()
+        with self._footprint.room_for(call.arguments, warming, sets_up):
             return call.caller.as_written(call.track.try_children)
 
     # Bookkeeping

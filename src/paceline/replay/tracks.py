@@ -115,6 +115,9 @@ class Tracks:
     def are_many(self) -> bool:
         return len(set(self._recent)) > _FEW_SIGNATURES
 
+    def have_been_few(self) -> bool:
+        return len(self._tracks) <= _FEW_SIGNATURES
+
     def learn(self, track: Track, variant: Variant, miss: Miss) -> None:
         """If only floats and tensors differ, a tape with those as inputs replaces the variant."""
         if miss.changing and miss.other is None:

@@ -1,8 +1,8 @@
 """When idle graphs give up their memory for a call that runs as written.
 
 Such a call cannot use the pools, so its memory comes on top of theirs. Freeing them costs the time
-to capture their tapes again, which is drawn from a budget. The few calls that set up a replay draw
-first on what replay has saved, since for a rare shape they come epochs apart and each frees anew.
+to capture their tapes again, which is drawn from a budget. The few calls that set up or check a
+replay draw first on what replay has saved, since they come epochs apart and each frees anew.
 """
 
 import time
@@ -70,17 +70,13 @@ def make_room(expected: int, warming: int | None, is_rare: bool, sets_up: bool =
         _evict()
     elif is_rare and is_large:
         # A call that adds little still need not add it to graphs that another phase left behind.
-        unused_for = 0 if pools.is_much(expected, held) else _STALE_CALLS
-        if sets_up and _spend_earnings(_idle(unused_for).seconds):
-            pools.release(unused_for=unused_for)
-        else:
-            _evict_if_affordable(unused_for)
+        _evict_if_affordable(sets_up, 0 if pools.is_much(expected, held) else _STALE_CALLS)
 
 
 def make_way(expected: int) -> None:
     """Before a call that runs as written only to be checked, and so must not raise the peak."""
     if expected > _SLIGHT:
-        _evict_if_affordable()
+        _evict_if_affordable(spends_earnings=True)
 
 
 def make_way_for_tuning(needed: int, device: int) -> None:
@@ -136,20 +132,16 @@ def _can_afford(seconds: float) -> bool:
     return _recapture_seconds + seconds <= allowed
 
 
-def _spend_earnings(seconds: float) -> bool:
+def _evict_if_affordable(spends_earnings: bool, unused_for: int = 0) -> None:
     global _earned_seconds
-    if seconds > _earned_seconds:
-        return False
-    _earned_seconds -= seconds
-    return True
+    seconds = _idle(unused_for).seconds
+    paid = min(seconds, _earned_seconds) if spends_earnings else 0.0
+    if (spends_earnings and paid == seconds) or _can_afford(seconds - paid):
+        _earned_seconds -= paid
+        _evict(unused_for, paid)
 
 
-def _evict_if_affordable(unused_for: int = 0) -> None:
-    if _can_afford(_idle(unused_for).seconds):
-        _evict(unused_for)
-
-
-def _evict(unused_for: int = 0) -> None:
+def _evict(unused_for: int = 0, paid: float = 0.0) -> None:
     global _recapture_seconds
-    _recapture_seconds += _idle(unused_for).seconds
+    _recapture_seconds += _idle(unused_for).seconds - paid
     pools.release(unused_for=unused_for)

@@ -72,7 +72,7 @@ class Program:
     resident: list[bool] = field(default_factory=list)  # for each kept tensor
     lent: set[int] = field(default_factory=set)  # the kept tensors that stay in the pool
     origin: Origin | None = None
-    seconds: float = 0.0
+    seconds: float = 0.0  # that capturing it again would take
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         self.staged.fill(inputs)

@@ -149,11 +149,13 @@ class Runner:
     ) -> Ran:
         key = addresses(inputs, resident) if key is None else key
         found = stream.find(self, key, self._leases or self._borrows)
-        is_steady = found is not None
+        is_steady, setup = found is not None, 0.0
         if found is None:
             if self._owner is not None and not eviction.is_calm(self.peak_bytes, self._owner):
                 return self._loop(inputs, False)
+            begun = time.perf_counter()
             found = self._capture(inputs, resident, key, stream)
+            setup = time.perf_counter() - begun
             if found is None:
                 return self._loop(inputs, True)
         pool, program = found
@@ -163,7 +165,7 @@ class Runner:
         results = outputs[: self._results]
         del outputs[: self._results]
         kept = Kept(outputs, program.resident, loan, program.origin, self._strides)
-        return Ran(results, kept, True, is_steady, 0.0 if is_steady else program.seconds)
+        return Ran(results, kept, True, is_steady, setup)
 
     def _capture(
         self, inputs: Sequence[Any], resident: Sequence[bool], key: Hashable, stream: pools.Stream
@@ -173,11 +175,11 @@ class Runner:
         if eviction.is_thrashing():
             raise Refusal(NO_ROOM)
         pools.release(everything=False)
-        begun = time.perf_counter()
         inputs, copied = self._laid_out(inputs)
         resident = [stays and position not in copied for position, stays in enumerate(resident)]
         lanes = self._lanes = self._lanes or Choice(self.tape, settings.active.mode == "auto")
         lanes.decide(inputs, resident)
+        begun = time.perf_counter()
         while True:
             pool = stream.spare(self._needed) if self._leases or self._borrows else stream.scratch
             if pool is None:
