@@ -4,7 +4,7 @@ import types
 
 import pytest
 import torch
-from replaying import compare, enabled, entry
+from replaying import DEVICES, compare, enabled, entry
 from torch import nn
 
 from paceline.replay import tracks
@@ -149,6 +149,7 @@ def test_the_graphs_of_a_replaced_recording_go_before_the_next_is_made(card):
     assert seen == [[]]
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_backward_pass_outlives_the_graphs_of_its_replaced_recording(device):
     class Deep(nn.Sequential):
         def forward(self, x, rate):
