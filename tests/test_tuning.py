@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import logging
 import os
+import sys
 
 import launching
 import pytest
@@ -296,6 +297,19 @@ def test_what_torch_logs_while_compiling_is_not_shown(monkeypatch):
     tuned(training, "cpu")
     logger.error("outside")
     assert set(shown) == {"outside"}
+
+
+def test_the_script_keeps_its_recursion_limit(monkeypatch):
+    limit, raised = sys.getrecursionlimit(), []
+
+    def compiler(*_, **__):
+        sys.setrecursionlimit(2 * limit)
+        raised.append(sys.getrecursionlimit())
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(kernels, "make_fx", compiler)
+    tuned(training, "cpu")
+    assert raised and sys.getrecursionlimit() == limit
 
 
 def test_an_optimizer_inside_a_whole_step_is_fused_and_reported(uncompiled):

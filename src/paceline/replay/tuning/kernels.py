@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -109,11 +110,11 @@ def _lay_out(op: Op, piece: Tape, env: list[Any]) -> None:
 
 @contextlib.contextmanager
 def _unnoticed(piece: Tape) -> Iterator[None]:
-    """The compiler draws random numbers and calls modules, and neither is the script's doing."""
+    """The compiler draws random numbers, calls modules and raises the recursion limit."""
     from paceline.replay.engine import ENGINE  # which imports this module in the end
 
     devices: Sequence[int] = [] if piece.gpu is None else [piece.gpu.index]
-    state = random.getstate()
+    state, limit = random.getstate(), sys.getrecursionlimit()
     try:
         with (
             ENGINE.hushed(),
@@ -127,6 +128,7 @@ def _unnoticed(piece: Tape) -> Iterator[None]:
             yield
     finally:
         random.setstate(state)
+        sys.setrecursionlimit(limit)
 
 
 @contextlib.contextmanager
