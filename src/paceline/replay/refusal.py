@@ -19,6 +19,7 @@ OWN_CODE = (
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORKS = ("torch", "keras", "numpy", "optree")
 _LONGEST_LINE = 160
+INTERRUPTED = "was interrupted by a signal handler"
 
 
 class Refusal(Exception):

@@ -172,7 +172,9 @@ class Region:
         result, made, cost = self._recorded(call, changing)
         track.recordings += 1
         track.wait = 1
-        if isinstance(made, Refusal):
+        if track.forgives(made):
+            track.wait = 0
+        elif isinstance(made, Refusal):
             self._pause(track, made)
         elif made.overwritten - changing:
             self._tracks.changing |= made.overwritten
@@ -307,9 +309,11 @@ class Region:
         if self._is_timed:
             self._footprint.make_way(call.arguments)
         result, made, _ = self._recorded(call, variant.changing)
+        if call.track.forgives(made):
+            return result
         variant.audits += 1
         variant.audited_at = time.perf_counter()
-        if isinstance(made, Refusal):  # a signal, say: nothing shows that the tape is wrong
+        if isinstance(made, Refusal):  # nothing shows that the tape is wrong
             self._drop(call.track, variant, made, is_final=False)
         elif (difference := audit.difference(variant.recording, made)) is None:
             pass

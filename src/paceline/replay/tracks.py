@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.replay import signature
 from paceline.replay.guards import Miss
-from paceline.replay.refusal import Refusal
+from paceline.replay.refusal import INTERRUPTED, Refusal
 from paceline.replay.signature import Arguments
 from paceline.replay.variant import Variant
 
@@ -21,6 +21,7 @@ _RECENT_CALLS, _FEW_SIGNATURES = 64, 8
 _OFTEN, _OFTEN_IN_ALL = 6, 16  # calls, among the recent ones and ever
 _LEADING_SHARE = 1 / 6  # of all calls; among many signatures, a lesser one has to be earned
 _FREE_RECORDINGS = 6  # of one signature; later ones have to be earned
+_RETRIES = 2  # in a row, after signals; more suggest a timer that every recording will meet
 _SPARE_TIME = 0.01  # the share of a run that recordings may cost beyond what replay has saved
 _LONGEST_WAIT = 1 << 16
 
@@ -43,8 +44,15 @@ class Track:
     refused_at: float = 0.0
     cure: int | None = None  # the id of a variant made since, which may show that it has passed
     try_children: bool = False
+    interruptions: int = 0  # of its last recordings, by signal handlers
     floats: list[float] = field(default_factory=list)  # the last call's
     changing: set[Hashable] = field(default_factory=set)  # float arguments that have changed
+
+    def forgives(self, outcome: object) -> bool:
+        """Whether only a signal spoiled this recording, so that the next call should try again."""
+        is_interrupted = isinstance(outcome, Refusal) and outcome.reason == INTERRUPTED
+        self.interruptions = self.interruptions + 1 if is_interrupted else 0
+        return 0 < self.interruptions <= _RETRIES
 
 
 class Tracks:

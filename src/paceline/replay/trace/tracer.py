@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline.replay import compat, kinds, places, skipping
 from paceline.replay.recorder import Recorder
-from paceline.replay.refusal import Refusal, Where, internal, is_users
+from paceline.replay.refusal import INTERRUPTED, Refusal, Where, internal, is_users
 from paceline.replay.scalars import Offer
 from paceline.replay.tape import flatten
 from paceline.replay.trace import frames, objects, opcodes
@@ -59,6 +59,7 @@ def _prepared(code: CodeType, filename: str) -> _Code:
     count = len(frames.local_names(code))
     catches = is_users(filename) and frames.has_handler(code)
     is_muted = compat.is_operator_lookup(code) or code is compat.count_gpus_by_nvml.__code__
+    is_muted |= compat.is_worker_check(code)
     return _Code(wanted, count, is_users(filename), generator, is_muted, catches)
 
 
@@ -166,6 +167,8 @@ class Cursor:
         if not code.is_muted:
             self._recorder.offer = None
             self._check_entry(frame.f_code)
+        elif compat.is_worker_check(frame.f_code) and compat.passes_signal_on(frame):
+            raise Refusal(INTERRUPTED)
 
     def _check_entry(self, code: CodeType) -> None:
         if not code.co_argcount or self.code.is_generator:
@@ -178,7 +181,7 @@ class Cursor:
             )
             self.state.lookup(self.state.class_of(first), code.co_name)
         if self.view.address(code.co_argcount - 1) == id(self.frame.f_back):
-            raise Refusal("was interrupted by a signal handler")
+            raise Refusal(INTERRUPTED)
 
     def step(self, offset: int) -> None:
         if self._recorder.refusal is not None:
@@ -212,12 +215,15 @@ class Cursor:
 
     def fail(self) -> None:
         """An exception has no result to follow, so its operands must not change."""
+        if compat.is_worker_check(self.frame.f_code):  # the call may handle it, and go another way
+            return self.tracer.stop(Refusal(INTERRUPTED))
         if self._offer is not None:
             for slot in self._offer.slots():
                 self._recorder.pin(slot)
         self.tracer.met_error |= any(id(x) in self.state.numbers.slots for x in self._operands)
         self._use(self._operands)
         self._expected = self._then = self._offer = self._recorder.offer = None
+        return None
 
     def _use(self, item: Any) -> None:
         try:
