@@ -3,16 +3,21 @@
 Each measurement is a process of its own. The column `tune` is `paceline run --tune` with empty
 caches, and `tuned` is the same again with what that left in them. The exit status is 1 if a plain
 or Paceline run failed or a target was missed.
+
+With --windows, a case's columns warm up side by side, and then alternate on the card. That is
+quicker, and a host whose speed drifts slows them alike. --jobs then counts cases, times are still
+judged, and the time limit includes the waits.
 """
 
 import argparse
+import functools
 import json
 import sys
 from concurrent.futures import as_completed
 from dataclasses import asdict
 from pathlib import Path
 
-from runner import process, table, tuning
+from runner import process, sharing, table, tuning
 from runner.cases import CASES, WARMUP
 from runner.measure import LONG, PEERS, SINGLE, TUNE, TUNED, machine, submit
 from runner.targets import SHARED_CARD, judge, judge_replicas
@@ -27,6 +32,7 @@ def parse():
     add("--columns", default="plain,paceline", help=f"any of {','.join(COLUMNS)}, or all")
     add("--long", action="store_true", help="also run Paceline ten times as long, for its memory")
     add("--jobs", type=int, default=1, help="runs at once; above 1, only memory is judged")
+    add("--windows", type=int, metavar="N", help="take turns on the card, for N windows each")
     add("--json", type=Path, metavar="FILE", help="rewritten after every measurement")
     add("--time-limit", type=float, default=180, metavar="S", help="a run, tuning aside (180)")
     add("--tune-budget", type=float, metavar="S", help="passed to Paceline with --tune")
@@ -45,9 +51,11 @@ def parse():
     for kind, given, known in (("case", options.cases, CASES), ("column", columns, COLUMNS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"no {kind} named {unknown[0]!r}; choose from {', '.join(known)}")
-    for name, least in (("jobs", 1), ("steps", 1), ("warmup", 0), ("after", 0)):
+    for name, least in (("jobs", 1), ("windows", 1), ("steps", 1), ("warmup", 0), ("after", 0)):
         if getattr(options, name) is not None and getattr(options, name) < least:
             parser.error(f"--{name} must be at least {least}")
+    if options.windows and "," in options.device_ids:
+        parser.error("--windows is for one device")
     if options.long and "paceline" not in columns:
         parser.error("--long needs the paceline column to compare with")
     has_caches = options.caches is not None and options.caches.exists()
@@ -81,16 +89,20 @@ def main():
     wanted = [(case, variant) for case in options.cases for variant in options.columns]
     settings = {k: v for k, v in vars(options).items() if k not in ("json", "caches")}
     records, verdicts = [], []
-    with tuning.folder(options.caches) as caches, process.pool(options.jobs) as pool:
-        runs = []
+    timed = options.jobs == 1 or options.windows is not None
+    with (
+        tuning.folder(options.caches) as caches,
+        sharing.home() as home,
+        process.pool(options.jobs * (len(options.columns) if options.windows else 1)) as pool,
+    ):
+        runs, start = [], functools.partial(sharing.submit, home) if options.windows else submit
         for case in (CASES[name] for name in options.cases):
-            runs += submit(pool, case, options, has_gpu, tuning.environment(caches, case))
+            runs += start(pool, case, options, has_gpu, tuning.environment(caches, case))
         for run in as_completed(runs):
             print(table.one_line(run.result()), file=sys.stderr, flush=True)
             records.append(run.result())
             records.sort(key=lambda record: wanted.index((record["case"], record["variant"])))
             if has_targets:
-                timed = options.jobs == 1
                 verdicts = judge_replicas(records) if is_shared else judge(records, timed=timed)
             if options.json:
                 document = {"schema": 1, "machine": host, "options": settings}
@@ -98,7 +110,7 @@ def main():
                 write_atomically(options.json, document | results)
 
     print(f"\n{table.measurements(records)}")
-    if options.jobs > 1:
+    if not timed:
         print("\nThe runs shared the machine, so their times mean nothing.")
     if verdicts:
         print(f"\n{table.verdicts(verdicts)}")

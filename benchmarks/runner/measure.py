@@ -77,8 +77,7 @@ def submit(pool, case, options, has_gpu, caches):
         # A pool takes its work in order, so the run waited for here has already begun.
         if TUNE not in runs or runs[TUNE].result()["status"] == "ok":
             return measure(case, TUNED, options, has_gpu, caches)
-        cause = "the first tuning did not finish"
-        return {"case": case.name, "variant": TUNED, "status": "not run", "cause": cause}
+        return untuned(case)
 
     for variant in options.columns:
         if variant == TUNED:
@@ -89,7 +88,13 @@ def submit(pool, case, options, has_gpu, caches):
     return list(runs.values())
 
 
-def measure(case, variant, options, has_gpu, environment=None):
+def untuned(case):
+    cause = "the first tuning did not finish"
+    return {"case": case.name, "variant": TUNED, "status": "not run", "cause": cause}
+
+
+def measure(case, variant, options, has_gpu, environment=None, starter=None):
+    """`starter` is a script that runs the one that follows it on the command line."""
     record = {"case": case.name, "variant": variant}
     if reason := why_not_applicable(case, variant, options, has_gpu):
         return record | {"status": "not applicable", "cause": reason}
@@ -102,6 +107,8 @@ def measure(case, variant, options, has_gpu, environment=None):
         else:
             flags = tuning.flags(options.tune_budget) if variant in (TUNE, TUNED) else ()
             command = process.paceline_command(case.workload, options.replay, report, flags=flags)
+        if starter is not None:
+            command.insert(1 if variant in PEERS else -1, starter)
         command += [*script_arguments(case, variant, options), "--timing", timing]
         limit = time_limit(variant, options)
         record |= asdict(process.execute(command, limit, environment=environment))
