@@ -117,14 +117,24 @@ def shrink(model):
         weight.data.mul_(0.99)
 
 
+def shrinking(device):
+    model = Net()
+    return train(model, device, lambda step: shrink(model), steps=STEPS)
+
+
 @pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_found_function_outlives_a_signal(signalled, number):
-    def shrinking(device):
-        model = Net()
-        return train(model, device, lambda step: shrink(model), steps=STEPS)
-
     count, handler = counter()
     signalled("shrink", number.__eq__, handler)
     compare(shrinking, "cpu", "shrink", share=0.8)
     assert count == 1 and entry("shrink").replayed > STEPS / 2
+
+
+@pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
+def test_a_loaders_check_does_not_keep_a_function_from_being_found(signalled, monkeypatch):
+    signal.signal(CHILD, signal.SIG_DFL)
+    monkeypatch.setattr(signal_handling, "_SIGCHLD_handler_set", False)
+    signal_handling._set_SIGCHLD_handler()
+    compare(shrinking, "cpu", "shrink", share=0.8)
+    assert entry("shrink").replayed > STEPS / 2

@@ -72,6 +72,8 @@ def _role(code: CodeType, filename: str) -> int:
         return _OWN
     if code is torch.autograd.grad.__code__ or filename.startswith(_FILES_ELSEWHERE):
         return _ELSEWHERE
+    if compat.is_worker_check(code):  # it interrupts a function, which did not call it
+        return _ELSEWHERE
     # Hooks on gradient accumulators, such as DDP's, cannot be guarded.
     if code is torch.autograd.backward.__code__ or filename.startswith(_SHUNNED_FILES):
         return _SHUNNED
