@@ -22,7 +22,8 @@ def signalled(monkeypatch):
 
     The handler is the script's `own`, behind the one that a DataLoader sets if `has_loader`.
     """
-    before, effect, record = signal.getsignal(CHILD), natives.effect, recording.record
+    before = signal.signal(CHILD, signal.SIG_DFL)  # an earlier test's loader may have set one
+    effect, record = natives.effect, recording.record
     is_harmless = lambda native: native.name == "raise_signal"  # noqa: E731
     monkeypatch.setattr(
         natives, "effect", lambda n: natives.Effect.PURE if is_harmless(n) else effect(n)
@@ -133,7 +134,6 @@ def test_a_found_function_outlives_a_signal(signalled, number):
 
 @pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
 def test_a_loaders_check_does_not_keep_a_function_from_being_found(signalled, monkeypatch):
-    signal.signal(CHILD, signal.SIG_DFL)
     monkeypatch.setattr(signal_handling, "_SIGCHLD_handler_set", False)
     signal_handling._set_SIGCHLD_handler()
     compare(shrinking, "cpu", "shrink", share=0.8)
