@@ -11,7 +11,6 @@ from runner.measure import LONG, TUNE, TUNED, measure, time_limit, untuned
 
 # These take so long to reach a window, or to end, that the others do not wait for them.
 _APART = (TUNE, LONG, "compile")
-_THREADS = "2"
 
 
 @contextlib.contextmanager
@@ -40,7 +39,8 @@ def submit(folder, pool, case, options, has_gpu, caches):
             own.steps = windows * (options.steps or case.steps)
             seat = {"home": str(folder), "name": name, "order": order, "windows": windows}
             seat["time_limit"] = time_limit(variant, options)
-            environment = {"BENCHMARK_SEAT": json.dumps(seat), "OMP_NUM_THREADS": _THREADS}
+            threads = "2" if has_gpu else "1"  # with more than the cores, they spin for each other
+            environment = {"BENCHMARK_SEAT": json.dumps(seat), "OMP_NUM_THREADS": threads}
             environment |= caches if variant in (TUNE, TUNED) else {}
             return measure(
                 case, variant, own, has_gpu, environment, process.BENCHMARKS / "share.py"
