@@ -57,8 +57,8 @@ def interrupted(model, hidden):
     return 2 * hidden
 
 
-def training(device, extra=interrupted):
-    return train(Net(extra), device, steps=STEPS)
+def training(device):
+    return train(Net(interrupted), device, steps=STEPS)
 
 
 def counter():

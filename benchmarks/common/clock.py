@@ -12,6 +12,7 @@ import torch
 
 # The runner passes its launch time, so that start-up includes the interpreter and the imports.
 STARTED_AT = float(os.environ.get("BENCHMARK_LAUNCHED_AT", time.time()))
+_LAUNCHED = time.perf_counter() - (time.time() - STARTED_AT)
 
 
 class Clock:
@@ -93,14 +94,20 @@ class Clock:
     def _mark(self):
         if not self.window_start <= self.step <= self.window_end:
             return
-        if self.step in (self.window_start, self.window_end):
+        if self._is_at_edge():
             for gpu in self._gpus:
                 torch.cuda.synchronize(gpu)
-        self._marks.append(time.perf_counter())
+        self._marks.append(self._now())
         if self.step == self.window_start:
-            self._before_window_s = time.time() - STARTED_AT
+            self._before_window_s = self._marks[0] - _LAUNCHED
         elif self.step == self.window_end:
             self._window_reserved = self._largest(torch.cuda.memory_reserved)
+
+    def _is_at_edge(self):
+        return self.step in (self.window_start, self.window_end)
+
+    def _now(self):
+        return time.perf_counter()
 
     def _largest(self, statistic):
         return max((statistic(gpu) for gpu in self._gpus), default=None)

@@ -27,11 +27,10 @@ def submit(folder, pool, case, options, has_gpu, caches):
     def run(variant):
         name = f"{case.name} {variant}"
         try:
-            has_tuned = (
-                variant in _APART or TUNE not in runs or runs[TUNE].result()["status"] == "ok"
-            )
-            if variant == TUNED and not has_tuned:
-                return untuned(case)
+            if variant not in _APART and TUNE in runs:
+                first = runs[TUNE].result()  # all wait, or they would hold memory in vain
+                if variant == TUNED and first["status"] != "ok":
+                    return untuned(case)
             together = [each for each in options.columns if each not in _APART]
             order = [f"{case.name} {each}" for each in together] if variant in together else [name]
             windows = 1 if variant in (TUNE, LONG) else options.windows

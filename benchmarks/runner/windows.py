@@ -40,25 +40,24 @@ class Windows:
             self._card.release()
 
     def replace_clock(self):
-        launched = time.perf_counter() - (time.time() - clock.STARTED_AT)
-        windows, now = self, self._card.now
+        windows = self
 
         class SharedClock(clock.Clock):
             def _mark(self):
                 windows.release()
+                super()._mark()
+                if self._is_at_edge():
+                    windows._take_turn(self._edges().index(self.step))
+
+            def _edges(self):
                 length = (self.window_end - self.window_start) // windows._count
-                number, rest = divmod(self.step - self.window_start, length)
-                if not self.window_start <= self.step <= self.window_end:
-                    return
-                for gpu in self._gpus if not rest else ():
-                    torch.cuda.synchronize(gpu)
-                self._marks.append(now())
-                if self.step == self.window_start:
-                    self._before_window_s = self._marks[0] - launched
-                elif self.step == self.window_end:
-                    self._window_reserved = self._largest(torch.cuda.memory_reserved)
-                if not rest:
-                    windows._take_turn(number)
+                return range(self.window_start, self.window_end + 1, length)
+
+            def _is_at_edge(self):
+                return self.step in self._edges()
+
+            def _now(self):
+                return windows._card.now()
 
         clock.Clock = SharedClock
 
