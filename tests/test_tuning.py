@@ -382,6 +382,29 @@ def test_a_compiled_sum_survives_more_threads(tmp_path):
     assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
 
 
+@on_each_device
+def test_compiling_leaves_no_workers_behind(tmp_path, device):
+    script = f"""
+        import threading
+        import psutil
+        import torch
+
+        class Energy(torch.nn.Module):
+            def forward(self, x):
+                return (2 * x).tanh().square().mean()
+
+        model, x = Energy(), torch.randn(64, 64, device="{device}")
+        for _ in range(8):
+            model(x)
+        pools = [each for each in threading.enumerate() if "ThreadPool" in each.name]
+        print(pools, psutil.Process().children())
+    """
+    launching.write(tmp_path, "s.py", script)
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "code")}
+    ran = launching.run(tmp_path, "--tune", "--replay", "always", "s.py", env=env)
+    assert ran.stdout == "[] []\n" and tuner.FUSED in ran.stderr, ran.stderr
+
+
 def test_no_time_means_plain_pythons_bits(uncompiled, capsys):
     compare(training, "cpu", "Residual", tune=0)
     assert not Uncompiled.made and not any(each.tuned for each in ledger.entries())

@@ -20,6 +20,8 @@ from paceline.replay.tape import Op, Tape, Value
 from paceline.replay.tuning import norms
 
 _OPTIONS = {
+    # Or it keeps a process for each core, and may wait for ever if the one that leads them dies.
+    "compile_threads": 1,
     "emulate_precision_casts": True,  # or it would keep half-precision temporaries in float32
     "joint_graph_constant_folding": False,  # which takes `x * 0` to be zero
     "pattern_matcher": False,
