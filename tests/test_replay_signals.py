@@ -1,64 +1,83 @@
-"""A signal during a recording never enters the tape, and one alone costs no replay."""
+"""Wherever a signal lands, its handler runs once, and its work and exception are the script's."""
 
 import contextlib
+import gc
+import os
 import signal
+import sys
+import threading
+import time
+import weakref
 
+import launching
 import pytest
 import torch
-from replaying import Net, batch, compare, entry, train
-from torch.utils.data._utils import signal_handling
+from replaying import Net, batch, compare, enabled, entry, fresh, on_each_device, train
+from torch import nn
 
-from paceline.replay import recording
+from paceline.parallel import lineup
+from paceline.replay import guards, recorder, recording, signals, signature, tape, undo
+from paceline.replay.autograd import backward
+from paceline.replay.backends import capture
+from paceline.replay.engine import ENGINE
+from paceline.replay.finding import survey
+from paceline.replay.finding.finder import FINDER
 from paceline.replay.refusal import INTERRUPTED
-from paceline.replay.trace import natives, variables
+from paceline.replay.trace import objects, variables
+from paceline.replay.tuning import accuracy, optimizers
 
 STEPS = 30
-CHILD = int(signal.SIGCHLD)
+NUMBER = signal.SIGUSR1
+has_surveys = pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
+
+TRACING = (objects, "get_attribute")
+PLACES = {
+    "the signature": (signature, "flatten_call"),
+    "the tracer": TRACING,
+    "the recorder": (recorder.Recorder, "slot_of"),
+    "the tape's assembly": (recording, "_assemble"),
+    "the guards": (guards.Guards, "bind"),
+    "a replay": (tape.Op, "run"),
+    "a first backward pass": (backward, "_derive"),
+}
+everywhere = pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+
+
+class Stop(Exception):
+    pass
+
+
+def stop(number, frame):
+    raise Stop
+
+
+@contextlib.contextmanager
+def handling(handler, number=NUMBER):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
 
 
 @pytest.fixture
-def signalled(monkeypatch):
-    """Has `raise_signal` reach a handler only in the chosen recordings of a region that calls it.
+def arrange(monkeypatch):
+    """Has a signal come as Paceline calls that function, if `when(signals so far)`."""
 
-    The handler is the script's `own`, behind the one that a DataLoader sets if `has_loader`.
-    """
-    before = signal.signal(CHILD, signal.SIG_DFL)  # an earlier test's loader may have set one
-    effect, record = natives.effect, recording.record
-    is_harmless = lambda native: native.name == "raise_signal"  # noqa: E731
-    monkeypatch.setattr(
-        natives, "effect", lambda n: natives.Effect.PURE if is_harmless(n) else effect(n)
-    )
+    def arranged(owner, name, when=lambda count: count == 0, number=NUMBER):
+        original, sent = getattr(owner, name), []
 
-    def arrange(name, chosen, own=signal.SIG_DFL, has_loader=False):
-        recorded = []
+        def signalling(*args, **kwargs):
+            if when(len(sent)):
+                sent.append(number)
+                signal.pthread_kill(main, number)
+            return original(*args, **kwargs)
 
-        def watched(call, root, *rest):
-            if getattr(root, "__name__", type(root).__name__) != name:
-                return record(call, root, *rest)
-            recorded.append(chosen(len(recorded)))
-            signal.signal(CHILD, own if recorded[-1] else signal.SIG_DFL)
-            if recorded[-1] and has_loader:
-                monkeypatch.setattr(signal_handling, "_SIGCHLD_handler_set", False)
-                signal_handling._set_SIGCHLD_handler()
-            try:
-                return record(call, root, *rest)
-            finally:
-                signal.signal(CHILD, signal.SIG_DFL)
+        main = threading.main_thread().ident
+        monkeypatch.setattr(owner, name, signalling)
+        return sent
 
-        monkeypatch.setattr(recording, "record", watched)
-        return recorded
-
-    yield arrange
-    signal.signal(CHILD, before)
-
-
-def interrupted(model, hidden):
-    signal.raise_signal(CHILD)
-    return 2 * hidden
-
-
-def training(device):
-    return train(Net(interrupted), device, steps=STEPS)
+    return arranged
 
 
 def counter():
@@ -67,53 +86,11 @@ def counter():
     return count, lambda number, frame: count.add_(1)
 
 
-def test_a_loader_that_only_looks_at_its_workers_spoils_no_recording(signalled, monkeypatch):
-    looks = []
-    monkeypatch.setattr(signal_handling, "_error_if_any_worker_fails", lambda: looks.append(1))
-    recorded = signalled("Net", lambda number: True, has_loader=True)
-    compare(training, "cpu", "Net", share=0.8)
-    assert len(looks) == len(recorded) > 1 and entry("Net").reason is None
-
-
-def test_a_failed_worker_that_the_region_swallows_is_not_recorded(signalled, monkeypatch):
-    def swallowing(model, hidden):
-        with contextlib.suppress(ZeroDivisionError):
-            signal.raise_signal(CHILD)
-            hidden = 2 * hidden
-        return hidden
-
-    def evaluating(device):
-        model = Net(swallowing).eval()
-        return [model(batch(device)) for _ in range(STEPS)][2:]  # the second call got the error
-
-    monkeypatch.setattr(signal_handling, "_error_if_any_worker_fails", lambda: 1 / 0)
-    signalled("Net", lambda number: number == 0, has_loader=True)
-    compare(evaluating, "cpu", "Net", share=0.8)
-
-
-@pytest.mark.parametrize("has_loader", [False, True])
-@pytest.mark.parametrize("chosen", [{0}, {0, 1}, {1}, {0, 2, 3}], ids=str)
-def test_a_recording_or_audit_that_a_handler_broke_into_is_made_again(
-    signalled, chosen, has_loader
-):
-    count, handler = counter()
-    recorded = signalled("Net", chosen.__contains__, handler, has_loader)
-    compare(training, "cpu", "Net")
-    assert count == len(chosen) and len(recorded) == len(chosen) + 2
-    assert entry("Net").replayed == STEPS - 1 - len(recorded) and entry("Net").reason is None
-
-
-@pytest.mark.parametrize("has_loader", [False, True])
-def test_a_region_that_is_always_interrupted_runs_as_written(signalled, has_loader):
-    count, handler = counter()
-    recorded = signalled("Net", lambda number: True, handler, has_loader)
-    compare(training, "cpu")
-    assert count == len(recorded) < STEPS / 4
-    assert (entry("Net").replayed, entry("Net").reason) == (0, INTERRUPTED)
+def training(device):
+    return train(Net().to(device), device, steps=STEPS)
 
 
 def shrink(model):
-    signal.raise_signal(CHILD)
     for weight in model.parameters():
         weight.data.mul_(0.99)
 
@@ -123,18 +100,281 @@ def shrinking(device):
     return train(model, device, lambda step: shrink(model), steps=STEPS)
 
 
-@pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
-@pytest.mark.parametrize("number", [0, 1])
-def test_a_found_function_outlives_a_signal(signalled, number):
+@everywhere
+def test_a_handlers_work_is_done_once_and_costs_no_replay(arrange, place):
     count, handler = counter()
-    signalled("shrink", number.__eq__, handler)
-    compare(shrinking, "cpu", "shrink", share=0.8)
-    assert count == 1 and entry("shrink").replayed > STEPS / 2
+    sent = arrange(*place)
+    with handling(handler):
+        compare(training, "cpu", "Net", share=0.9)
+    assert count == len(sent) == 1
 
 
-@pytest.mark.skipif(variables.ARE_COPIED, reason="Python 3.10 has no surveys")
-def test_a_loaders_check_does_not_keep_a_function_from_being_found(signalled, monkeypatch):
-    monkeypatch.setattr(signal_handling, "_SIGCHLD_handler_set", False)
-    signal_handling._set_SIGCHLD_handler()
-    compare(shrinking, "cpu", "shrink", share=0.8)
-    assert entry("shrink").replayed > STEPS / 2
+@everywhere
+@pytest.mark.parametrize("error", [Stop, SystemExit, KeyboardInterrupt])
+def test_a_handlers_exception_reaches_the_script_in_that_step(arrange, place, error):
+    def raising(number, frame):
+        raise error
+
+    sent, begun = arrange(*place), []
+    with enabled(), handling(raising), pytest.raises(error):
+        train(Net(), "cpu", lambda step: begun.append(len(sent)))
+    assert sent and not any(begun) and entry("Net").reason is None
+
+
+@pytest.mark.gpu
+def test_a_handler_may_use_the_gpu_when_its_signal_comes_during_a_capture(arrange):
+    count, read = torch.zeros((), device="cuda"), []
+    arrange(capture._Graphs, "end")
+    with handling(lambda number, frame: read.append(count.add_(1).item())):
+        compare(training, "cuda", "Net", share=0.9)
+    assert read == [1] and count == 1
+
+
+@on_each_device
+def test_a_fast_timer_spoils_no_recording(device, monkeypatch):
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 1e9)
+    count, runs = torch.zeros((), device=device), []
+
+    def handler(number, frame):
+        runs.append(count.add_(1))
+
+    with handling(handler, signal.SIGVTALRM):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.002, 0.002)
+        try:
+            compare(training, device, "Net", share=0.9)
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    assert count == len(runs) > 1
+
+
+def test_a_wrong_guess_does_not_undo_what_a_handler_wrote(arrange):
+    def branching(model, hidden, flag):
+        model.calls.add_(1)
+        return 2 * hidden if (hidden.abs().sum() * flag).item() > 0 else hidden
+
+    model = Net(branching)
+    model.register_buffer("calls", torch.zeros(()))
+    sent = arrange(undo.Undo, "apply")
+    with enabled(), handling(lambda number, frame: model.calls.add_(1000)):
+        train(model, "cpu", args=lambda step: [torch.tensor(float(step != 20))], steps=STEPS)
+    assert sent and entry("Net").replayed > STEPS / 2 and model.calls == STEPS + 1000
+
+
+@pytest.mark.parametrize("place", [(accuracy, "errors"), (optimizers, "_joined")], ids=str)
+def test_tuning_swallows_no_exception(arrange, place):
+    arrange(*place)
+    with enabled(tune=600), fresh(torch.float64), handling(stop), pytest.raises(Stop):
+        train(
+            nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 4, 1), nn.Conv2d(4, 4, 1)), "cpu"
+        )
+
+
+def test_a_handler_waits_while_replicas_are_set_up(arrange):
+    is_over, seen = [], []
+    assemble = lineup._lineup
+
+    def slowly(*args):
+        time.sleep(0.05)  # for the main thread to get its turn
+        made = assemble(*args)
+        is_over.append(True)
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lineup, "_lineup", slowly)
+        arrange(lineup, "_lineup")
+        with enabled(replicas=2), handling(lambda number, frame: seen.append(bool(is_over))):
+            train(nn.DataParallel(Net()), "cpu")
+    assert seen == [True]
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_a_call_that_waits_for_a_handler_gets_it(arrange, monkeypatch, replicas):
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0.05 if replicas else 1e9)
+    sent, is_handled = arrange(*TRACING), threading.Event()
+
+    def waiting(model, hidden):
+        time.sleep(0)
+        assert not sent or is_handled.wait(60)
+        return hidden
+
+    with enabled(replicas=replicas), handling(lambda number, frame: is_handled.set()):
+        train(nn.DataParallel(Net(waiting)) if replicas else Net(waiting), "cpu", steps=3)
+    assert sent
+
+
+@pytest.mark.parametrize("chosen", [{0}, {0, 1}, {1}, {0, 2, 3}], ids=str)
+def test_a_long_recording_or_audit_gives_way_and_is_made_again(interrupt, chosen):
+    count, handler = counter()
+    recorded = interrupt("Net", chosen.__contains__)
+    with handling(handler):
+        compare(training, "cpu", "Net")
+    assert count == len(chosen) and len(recorded) == len(chosen) + 2
+    assert entry("Net").replayed == STEPS - 1 - len(recorded) and entry("Net").reason is None
+
+
+@pytest.fixture
+def interrupt(arrange, monkeypatch):
+    """Has the chosen recordings of a region outlast a signal's patience."""
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0)
+    record = recording.record
+
+    def arranged(name, chosen, number=NUMBER):
+        recorded, due = [], []
+
+        def watched(call, root, *rest):
+            if getattr(root, "__name__", type(root).__name__) == name:
+                recorded.append(chosen(len(recorded)))
+                due.extend([True] * recorded[-1])
+            return record(call, root, *rest)
+
+        monkeypatch.setattr(recording, "record", watched)
+        arrange(*TRACING, lambda count: due and due.pop(), number)
+        return recorded
+
+    return arranged
+
+
+def test_a_region_that_is_always_interrupted_runs_as_written(interrupt):
+    count, handler = counter()
+    recorded = interrupt("Net", lambda number: True)
+    with handling(handler):
+        compare(training, "cpu")
+    assert count == len(recorded) < STEPS / 4
+    assert (entry("Net").replayed, entry("Net").reason) == (0, INTERRUPTED)
+
+
+def test_a_childs_signal_interrupts_no_recording(interrupt):
+    count, handler = counter()
+    recorded = interrupt("Net", lambda number: True, signal.SIGCHLD)
+    with handling(handler, signal.SIGCHLD):
+        compare(training, "cpu", "Net", share=0.9)
+    assert count == len(recorded) > 1
+
+
+@has_surveys
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_found_function_outlives_an_interruption(interrupt, number):
+    count, handler = counter()
+    interrupt("shrink", number.__eq__)
+    with handling(handler):
+        compare(shrinking, "cpu", "shrink", share=0.8)
+    assert count == 1
+
+
+@has_surveys
+def test_a_handler_that_prints_does_not_keep_a_function_from_being_found():
+    def scenario(device):
+        model = Net()
+        return train(model, device, lambda step: noisy(model, step == 1), steps=STEPS)
+
+    def noisy(model, is_signalled):
+        if is_signalled:
+            signal.raise_signal(NUMBER)
+        shrink(model)
+
+    with handling(lambda number, frame: print("signalled")):
+        compare(scenario, "cpu", "noisy", share=0.7)
+
+
+@has_surveys
+def test_a_survey_swallows_no_exception(arrange):
+    arrange(survey.Survey, "_native")
+    with enabled(), handling(stop), pytest.raises(Stop):
+        shrinking("cpu")
+
+
+@has_surveys
+@pytest.mark.parametrize("handler", [stop, signal.default_int_handler])
+def test_an_exception_outlives_a_garbage_collection(arrange, handler):
+    gc.collect()  # or the exception might land in a finalizer of an earlier test's
+    garbage = Stop()
+    garbage.cycle, members = garbage, weakref.WeakSet([garbage])
+    arrange(type(FINDER), "let_go")
+    with enabled(), handling(handler), pytest.raises((Stop, KeyboardInterrupt)):
+        del garbage
+        gc.collect()
+        time.sleep(0)
+    assert not members
+
+
+def test_an_exception_outlives_the_end_of_a_model(arrange):
+    arrange(type(ENGINE), "close")
+    with enabled(), handling(stop), pytest.raises(Stop):
+        Net()(batch("cpu"))
+        time.sleep(0)
+
+
+def test_ctrl_c_does_not_wait(arrange):
+    arrange(recording, "_assemble")
+    with enabled(), handling(signal.default_int_handler):
+        model = Net()
+        with pytest.raises(KeyboardInterrupt):
+            train(model, "cpu")
+        assert ENGINE._slots[id(model)].region.longest_tape() == 0
+
+
+def test_all_that_waited_run_though_one_raises(arrange):
+    count, handler = counter()
+    arrange(*TRACING)
+    arrange(recording, "_assemble", number=signal.SIGUSR2)
+    with enabled(), handling(stop), handling(handler, signal.SIGUSR2), pytest.raises(Stop):
+        training("cpu")
+    assert count == 1 and not signals.waiting
+
+
+def test_the_script_sees_its_own_handlers_and_frames(arrange):
+    frames = []
+
+    def handler(number, frame):
+        frames.append((number, frame.f_code.co_name))
+
+    arrange(*TRACING)
+    with handling(stop), enabled():
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.signal(NUMBER, handler) is stop and signal.getsignal(NUMBER) is handler
+        training("cpu")
+        assert signal.signal(NUMBER, signal.SIG_IGN) is handler
+        assert signal.getsignal(NUMBER) is signal.SIG_IGN
+    assert frames == [(NUMBER, "train")]
+    assert sys.modules["_signal"].getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        (lambda: signal.signal(NUMBER, stop), "sets a signal handler"),
+        (lambda: signal.getsignal(NUMBER), "looks up a signal handler"),
+    ],
+)
+def test_a_call_that_uses_handlers_runs_as_written(use, reason):
+    with handling(stop):
+        compare(lambda device: train(Net(lambda _, x: (use(), x)[1]), device), "cpu")
+    assert (entry("Net").replayed, entry("Net").reason) == (0, reason)
+
+
+def test_a_native_handler_from_before_torch_still_comes_first(tmp_path):
+    script = """
+        import faulthandler, signal, sys
+        signal.signal(signal.SIGUSR1, lambda number, frame: print("the script's", flush=True))
+        faulthandler.register(signal.SIGUSR1, sys.stdout, all_threads=False, chain=True)
+        import torch
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    launching.write(tmp_path, "s.py", script)
+    lines = launching.run(tmp_path, "s.py").stdout.splitlines()
+    assert lines[0].startswith("Stack") and lines[-1] == "the script's"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_inherit_a_waiting_signal():
+    def fork():
+        signal.raise_signal(NUMBER)
+        assert signals.waiting
+        if not (child := os.fork()):
+            os._exit(len(signals.waiting))
+        return os.waitpid(child, 0)[1]
+
+    count, handler = counter()
+    with enabled(), handling(handler):
+        assert signals.held(fork) == 0
+    assert count == 1

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 from paceline import tracebacks
 from paceline.parallel.devices import CPU
 from paceline.parallel.modes import Modes
-from paceline.replay import compat
+from paceline.replay import compat, signals
 
 T = TypeVar("T")
+
+_LOOK_SECONDS = 0.5  # between two looks for a handler that has waited long enough
 
 _Task = tuple["Future[Any]", Callable[[], Any]]
 _workers: list[tuple[threading.Thread, "queue.SimpleQueue[_Task | None]"]] = []
@@ -47,9 +49,15 @@ def _serve(tasks: "queue.SimpleQueue[_Task | None]") -> None:
 
 def conduct(work: Callable[[], T]) -> T:
     """Run it on the first replica's thread, which also records and replays for all the others."""
+    return signals.held(lambda: _conduct(work))
+
+
+def _conduct(work: Callable[[], T]) -> T:
     future = submit(0, work)
     try:
-        return future.result()
+        while not (wait([future], _LOOK_SECONDS).done or signals.are_overdue()):
+            pass
+        return signals.through(future.result, (), {})
     finally:
         wait([future])  # after Ctrl-C: the script's handler must not meet a call that is half done
         del future  # an exception's traceback leads back to this frame

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from torch.nn.parallel import _functions
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils.data import dataloader
-from torch.utils.data._utils import fetch, signal_handling
+from torch.utils.data._utils import fetch
 
 from paceline.replay import kinds
 
@@ -50,15 +50,6 @@ def is_operator_lookup(code: CodeType) -> bool:
     if code.co_name == "__getattr__":
         return code.co_filename == torch._ops.__file__
     return code is torch._library.simple_registry.find_torch_dispatch_rule.__code__
-
-
-def is_worker_check(code: CodeType) -> bool:
-    """Whether it is the handler by which loaders look for failed workers at each SIGCHLD."""
-    return code.co_name == "handler" and code.co_filename == signal_handling.__file__
-
-
-def passes_signal_on(worker_check: FrameType) -> bool:
-    return worker_check.f_locals.get("previous_handler", True) is not None
 
 
 # What `torch.cuda.is_available` asks, once Lightning is imported and until CUDA is in use.

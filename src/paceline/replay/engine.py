@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.replay import casts, compat, ledger, recording, sharding, skipping
+from paceline.replay import casts, compat, ledger, recording, sharding, signals, skipping
 from paceline.replay.autograd import hook_limits
 from paceline.replay.backends import eviction, pools
 from paceline.replay.garbage import on_death
@@ -101,8 +101,10 @@ class Engine:
         was_running, slot.is_running = slot.is_running, True
         try:
             if self.calls >= self.survey_at and not self.nested:
-                return self.surveyor(kind, functools.partial(self._take, slot, caller))
-            return self._take(slot, caller)
+                return self.surveyor(
+                    kind, functools.partial(signals.held, self._take, slot, caller)
+                )
+            return signals.held(self._take, slot, caller)
         finally:
             slot.is_running = was_running
 
@@ -280,13 +282,13 @@ class _Caller:
         nested = engine.nested
         engine.nested, engine.quiet = True, not try_children
         try:
-            return self.function(*self.args, **self.kwargs)
+            return signals.through(self.function, self.args, self.kwargs)
         finally:
             engine.nested, engine.quiet = nested, False
 
     def bare(self) -> Any:
         self.has_begun = True
-        return self.function(*self.args, **self.kwargs)
+        return signals.through(self.function, self.args, self.kwargs)
 
     def traced(self) -> Any:
         self.engine.tracing, self.engine.inner_entries = self.kind, []

@@ -5,6 +5,8 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 
+from paceline.replay import signals
+
 _MANY_OBJECTS = 50_000
 
 
@@ -28,4 +30,4 @@ def no_collection() -> Iterator[None]:
 def on_death(close: Callable[[int], None], identity: int) -> Callable[[object], None]:
     """A weak reference's callback. As Python ends, the modules that `close` needs may be empty."""
     is_ending = sys.is_finalizing
-    return lambda dead: None if is_ending() else close(identity)
+    return signals.deaf(lambda dead: None if is_ending() else close(identity))

@@ -14,7 +14,17 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from paceline import tracebacks
-from paceline.replay import casts, closures, compat, kinds, one_gpu, sharding, skipping
+from paceline.replay import (
+    casts,
+    closures,
+    compat,
+    handlers,
+    kinds,
+    one_gpu,
+    sharding,
+    signals,
+    skipping,
+)
 from paceline.replay import settings as installed
 from paceline.replay.backends import eviction, pools
 from paceline.replay.engine import ENGINE
@@ -53,6 +63,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
         _undo.replace(torch, "clear_autocast_cache", casts.end_block)
         _undo.replace(torch.cuda, "empty_cache", _empty_cache)
         _undo.wrap_steps(lambda step: closures.taken_out(step, routed("optimizer", step)))
+        handlers.install(_undo)
         _patch_data_parallel()
         _watch_for_graphs()
 
@@ -164,6 +175,7 @@ def _watch_for_graphs() -> None:
 def _stop_in_child() -> None:
     ENGINE.mode = "off"
     survey.leave()
+    signals.start_anew()
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,7 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import casts, collectives, compat, guesses, kinds, lookahead, places, results
+from paceline.replay import (
+    casts,
+    collectives,
+    compat,
+    guesses,
+    kinds,
+    lookahead,
+    places,
+    results,
+    signals,
+)
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
 from paceline.replay.guards import Guards, Miss, name_of
@@ -156,10 +166,12 @@ def record(
         cleanup.callback(tracer.forget)
         _active[threading.get_ident()] = tracer
         try:
+            signals.watched.add(threading.get_ident())
             # A backward pass inside the call stays on this thread, where the tracer is.
             with torch.autograd.set_multithreading_enabled(False), recorder:
                 returned = events.watch(tracer, call)
         finally:
+            signals.watched.discard(threading.get_ident())
             del _active[threading.get_ident()]
         try:
             if recorder.refusal is None and compat.settings() != settings:

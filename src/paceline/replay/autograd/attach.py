@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.replay import compat
+from paceline.replay import compat, signals
 from paceline.replay.autograd import backward, hook_limits
 from paceline.replay.autograd.claims import Claim, Stake
 from paceline.replay.autograd.handles import Handle, Tap, placeholder, saving_no_data
@@ -146,7 +146,7 @@ class Replay(torch.autograd.Function):
         if seeded and any(wanted):
             ends = _ends(use) if torch.is_grad_enabled() else {}
             options = (use.segment, use.stake.call(), grads, wanted, ends, Joint)
-            found = survey.unobserved(backward.run, *options)
+            found = survey.unobserved(signals.held, backward.run, *options)
         if (renumbering := _renumbering(use)) is not None:  # by now the GPU has work to do
             renumbering.place(use.segment, seeded, ctx.next_functions)
         if not compat.graph_is_kept():

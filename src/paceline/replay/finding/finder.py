@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from paceline.replay import compat, ledger, recording, skipping
+from paceline.replay import compat, ledger, recording, signals, skipping
 from paceline.replay.backends import pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.finding import survey
@@ -33,7 +33,7 @@ _MOST_LOSSES = 3  # of recordings that had not paid for themselves
 
 class _Found(StandIn):
     def __init__(self, function: FunctionType, visit: Visit) -> None:
-        self._function = weakref.ref(function, lambda _: self.remove())
+        self._function = weakref.ref(function, signals.deaf(lambda _: self.remove()))
         self._is_clip = function is survey.CLIP
         self._encloses = visit.regions > 0
         self._has_inner = any(inner.uses for inner in visit.inner.values())
@@ -145,6 +145,7 @@ class Finder:
             for each in list(self.found):
                 each.let_go()
 
+    @signals.deaf
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start" and info["generation"] == 2 and not pools.capturing:
             # Nothing else tells `gc.collect()` from a collection that Python began by itself.

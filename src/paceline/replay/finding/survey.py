@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 import paceline
-from paceline.replay import compat, ledger
+from paceline.replay import compat, ledger, signals
 from paceline.replay.refusal import is_users
 
 CLIP: Any = inspect.unwrap(torch.nn.utils.clip_grad_norm_)
@@ -72,7 +72,7 @@ def _role(code: CodeType, filename: str) -> int:
         return _OWN
     if code is torch.autograd.grad.__code__ or filename.startswith(_FILES_ELSEWHERE):
         return _ELSEWHERE
-    if compat.is_worker_check(code):  # it interrupts a function, which did not call it
+    if code is signals.run.__code__:  # a handler interrupts a function, which did not call it
         return _ELSEWHERE
     # Hooks on gradient accumulators, such as DDP's, cannot be guarded.
     if code is torch.autograd.backward.__code__ or filename.startswith(_SHUNNED_FILES):
@@ -165,6 +165,7 @@ class Survey:
         if too_many := sum(visit.regions > _MOST_REGIONS for _, visit in self._stack):
             self._shun(too_many)
 
+    @signals.deaf
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         self._events += 1
         try:

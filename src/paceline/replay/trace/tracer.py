@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.hooks import RemovableHandle
 
-from paceline.replay import compat, kinds, places, skipping
+from paceline.replay import compat, kinds, places, signals, skipping
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import INTERRUPTED, Refusal, Where, internal, is_users
 from paceline.replay.scalars import Offer
@@ -59,7 +60,6 @@ def _prepared(code: CodeType, filename: str) -> _Code:
     count = len(frames.local_names(code))
     catches = is_users(filename) and frames.has_handler(code)
     is_muted = compat.is_operator_lookup(code) or code is compat.count_gpus_by_nvml.__code__
-    is_muted |= compat.is_worker_check(code)
     return _Code(wanted, count, is_users(filename), generator, is_muted, catches)
 
 
@@ -89,6 +89,7 @@ class Tracer:
         user = self.current.user if self.current else None
         return (user.f_code.co_filename, user.f_lineno) if user else None
 
+    @signals.deaf
     def stop(self, error: BaseException | None = None) -> None:
         """Get out of the way at once: what runs next may behave differently when watched."""
         if error is not None:
@@ -101,6 +102,9 @@ class Tracer:
             if frames.VERSION < (3, 12):
                 self.current.frame.f_trace = None
             self.current = self.current.parent
+        signals.watched.discard(threading.get_ident())
+        if signals.waiting:
+            signals.deliver()
 
     def _is_recorder_counted(self) -> bool:
         """By running code, which would fail if the mode that it then asks for had gone."""
@@ -109,6 +113,7 @@ class Tracer:
             cursor = cursor.parent
         return cursor is not None
 
+    @signals.deaf
     def enter(self, frame: FrameType) -> "Cursor | None":
         if self.recorder.busy or self.recorder.refusal is not None:
             return None
@@ -167,8 +172,6 @@ class Cursor:
         if not code.is_muted:
             self._recorder.offer = None
             self._check_entry(frame.f_code)
-        elif compat.is_worker_check(frame.f_code) and compat.passes_signal_on(frame):
-            raise Refusal(INTERRUPTED)
 
     def _check_entry(self, code: CodeType) -> None:
         if not code.co_argcount or self.code.is_generator:
@@ -181,11 +184,14 @@ class Cursor:
             )
             self.state.lookup(self.state.class_of(first), code.co_name)
         if self.view.address(code.co_argcount - 1) == id(self.frame.f_back):
-            raise Refusal(INTERRUPTED)
+            raise Refusal(INTERRUPTED)  # a handler that was set past the `signal` module
 
+    @signals.deaf
     def step(self, offset: int) -> None:
         if self._recorder.refusal is not None:
             return self.tracer.stop()
+        if signals.waiting and signals.are_overdue():
+            return self.tracer.stop(Refusal(INTERRUPTED))
         handler, instruction, depth, successor = self.wanted[offset]
         try:
             self._top = self.view.top(depth)
@@ -215,16 +221,14 @@ class Cursor:
 
     def fail(self) -> None:
         """An exception has no result to follow, so its operands must not change."""
-        if compat.is_worker_check(self.frame.f_code):  # the call may handle it, and go another way
-            return self.tracer.stop(Refusal(INTERRUPTED))
         if self._offer is not None:
             for slot in self._offer.slots():
                 self._recorder.pin(slot)
         self.tracer.met_error |= any(id(x) in self.state.numbers.slots for x in self._operands)
         self._use(self._operands)
         self._expected = self._then = self._offer = self._recorder.offer = None
-        return None
 
+    @signals.deaf
     def _use(self, item: Any) -> None:
         try:
             objects.use(self.state, item)

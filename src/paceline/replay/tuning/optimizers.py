@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.replay import compat, recording, settings
+from paceline.replay import compat, recording, settings, signals
 from paceline.replay.engine import ENGINE
 from paceline.replay.patches import Patches
 from paceline.replay.tuning import accuracy, budget, operands, store
@@ -105,7 +105,8 @@ def _is_chosen(original: Update, family: _Family, lists: Lists, options: dict[st
     if key not in _verdicts:
         # A verdict must never change, or an audit would find other operations than it recorded.
         is_free = not recording.is_going_well() and budget.total() > 0
-        _verdicts[key] = is_free and _judge(original, family, lists, options, store.digest(work))
+        case = (original, family, lists, options, store.digest(work))
+        _verdicts[key] = is_free and signals.held(_judge, *case)
     return _verdicts[key] and not any(item is None for part in lists for item in part)
 
 
