@@ -16,7 +16,7 @@ from replaying import Net, batch, compare, enabled, entry, fresh, on_each_device
 from torch import nn
 
 from paceline.parallel import lineup
-from paceline.replay import guards, recorder, recording, signals, signature, tape, undo
+from paceline.replay import compat, guards, recorder, recording, signals, signature, tape, undo
 from paceline.replay.autograd import backward
 from paceline.replay.backends import capture
 from paceline.replay.engine import ENGINE
@@ -24,7 +24,7 @@ from paceline.replay.finding import survey
 from paceline.replay.finding.finder import FINDER
 from paceline.replay.refusal import INTERRUPTED
 from paceline.replay.trace import objects, variables
-from paceline.replay.tuning import accuracy, optimizers
+from paceline.replay.tuning import accuracy, fusing, optimizers
 
 STEPS = 30
 NUMBER = signal.SIGUSR1
@@ -58,6 +58,12 @@ def handling(handler, number=NUMBER):
         yield
     finally:
         signal.signal(number, before)
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """No test depends on how long a recording takes."""
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 1e9)
 
 
 @pytest.fixture
@@ -131,8 +137,7 @@ def test_a_handler_may_use_the_gpu_when_its_signal_comes_during_a_capture(arrang
 
 
 @on_each_device
-def test_a_fast_timer_spoils_no_recording(device, monkeypatch):
-    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 1e9)
+def test_a_fast_timer_spoils_no_recording(device):
     count, runs = torch.zeros((), device=device), []
 
     def handler(number, frame):
@@ -189,7 +194,8 @@ def test_a_handler_waits_while_replicas_are_set_up(arrange):
 
 @pytest.mark.parametrize("replicas", [None, 2])
 def test_a_call_that_waits_for_a_handler_gets_it(arrange, monkeypatch, replicas):
-    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0.05 if replicas else 1e9)
+    if replicas:  # otherwise it is the end of the recording that lets the handler run
+        monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0.05)
     sent, is_handled = arrange(*TRACING), threading.Event()
 
     def waiting(model, hidden):
@@ -304,22 +310,58 @@ def test_an_exception_outlives_the_end_of_a_model(arrange):
         time.sleep(0)
 
 
-def test_ctrl_c_does_not_wait(arrange):
-    arrange(recording, "_assemble")
-    with enabled(), handling(signal.default_int_handler):
-        model = Net()
+@pytest.mark.parametrize(
+    ("place", "presses", "is_recorded"),
+    [
+        (TRACING, 1, False),
+        ((recording, "_assemble"), 1, True),
+        ((recording, "_assemble"), 2, False),
+    ],
+)
+def test_ctrl_c_ends_a_recording_and_a_second_one_anything(arrange, place, presses, is_recorded):
+    for _ in range(presses):
+        arrange(*place, number=signal.SIGINT)
+    model = Net()
+    with handling(signal.default_int_handler, signal.SIGINT), enabled():
         with pytest.raises(KeyboardInterrupt):
             train(model, "cpu")
-        assert ENGINE._slots[id(model)].region.longest_tape() == 0
+        assert bool(ENGINE._slots[id(model)].region.longest_tape()) == is_recorded
+    assert not signals.waiting
 
 
-def test_all_that_waited_run_though_one_raises(arrange):
-    count, handler = counter()
-    arrange(*TRACING)
-    arrange(recording, "_assemble", number=signal.SIGUSR2)
-    with enabled(), handling(stop), handling(handler, signal.SIGUSR2), pytest.raises(Stop):
+@pytest.mark.parametrize("name", ["__enter__", "__exit__"])
+def test_ctrl_c_leaves_no_mode_on(arrange, name):
+    arrange(recorder.Recorder, name, number=signal.SIGINT)
+    with handling(signal.default_int_handler, signal.SIGINT), enabled():
+        with pytest.raises(KeyboardInterrupt):
+            training("cpu")
+        assert compat.interference() is None
+
+
+def test_ctrl_c_stops_tuning_before_it_compiles(arrange, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(fusing, "Kernel", compiled.append)
+    arrange(fusing.Fusion, "search", number=signal.SIGINT)
+    with handling(signal.default_int_handler, signal.SIGINT), enabled(tune=600):
+        with pytest.raises(KeyboardInterrupt):
+            training("cpu")
+        assert not compiled
         training("cpu")
-    assert count == 1 and not signals.waiting
+    assert compiled
+
+
+def test_all_that_waited_run_in_order_though_they_raise(arrange):
+    seen = []
+
+    def handler(number, frame):
+        seen.append(number)
+        raise Stop
+
+    arrange(*TRACING, number=signal.SIGUSR2)
+    arrange(recording, "_assemble")
+    with enabled(), handling(handler), handling(handler, signal.SIGUSR2), pytest.raises(Stop):
+        training("cpu")
+    assert seen == [signal.SIGUSR2, NUMBER] and not signals.waiting
 
 
 def test_the_script_sees_its_own_handlers_and_frames(arrange):

@@ -24,7 +24,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Handler = Callable[[int, FrameType | None], Any]
 
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS = 1.0
 _CHILD = getattr(signal, "SIGCHLD", None)  # a loader gets one whenever the job is suspended
 
 
@@ -71,22 +71,33 @@ def are_overdue() -> bool:
     """For held work that depends on the script's code, and so might never end without them."""
     limit = time.perf_counter() - _PATIENCE_SECONDS
     is_late = any(due.since <= limit for number, due in waiting.copy().items() if number != _CHILD)
-    return is_late and _is_main_thread()
+    return (is_late or _is_ctrl_c(signal.SIGINT)) and _is_main_thread()
+
+
+def allow_ctrl_c() -> None:
+    """For long work, at a point where it can be abandoned. Python's own handler only unwinds."""
+    if _is_ctrl_c(signal.SIGINT) and _is_main_thread():
+        run(signal.SIGINT, None)
+
+
+def _is_ctrl_c(number: int) -> bool:
+    """Whether that signal is waiting, and has yet to raise KeyboardInterrupt."""
+    due = waiting.get(number)
+    return due is not None and due.handler is signal.default_int_handler and due.error is None
 
 
 def receive(handler: Handler, number: int, frame: FrameType | None) -> object:
     """A signal has come. The result must be returned to Python as the handler's."""
+    insists = _is_ctrl_c(number)
     waiting.setdefault(number, _Due(handler, time.perf_counter()))
-    if handler is not signal.default_int_handler and _is_held(frame):  # Ctrl-C only unwinds
-        return None
-    return run(number, frame)
+    return run(number, frame) if insists or not _is_held(frame) else None
 
 
 def deliver() -> None:
     """Run the handlers that are waiting, unless they must wait longer."""
     frame = sys._getframe()
     if not _is_held(frame) and _is_main_thread():
-        _run_all(sorted(waiting), frame)
+        _run_all(list(waiting), frame)
 
 
 def _run_all(numbers: list[int], frame: FrameType) -> None:

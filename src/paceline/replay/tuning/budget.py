@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from paceline.replay import compat, settings
+from paceline.replay import compat, settings, signals
 
 _QUIET_SECONDS = 5.0  # between two lines of progress
 
@@ -49,6 +49,7 @@ def spending() -> Iterator[None]:
 
 def progress(text: str) -> None:
     global _last_line
+    signals.allow_ctrl_c()
     if spent() - _last_line >= _QUIET_SECONDS:
         _last_line = spent()
         _say(f"tuning: {text} ({spent():.0f} of {total():.0f} s)")
