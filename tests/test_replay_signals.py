@@ -1,18 +1,15 @@
 """Wherever a signal lands, its handler runs once, and its work and exception are the script's."""
 
 import contextlib
-import gc
 import os
 import signal
-import sys
 import threading
 import time
-import weakref
 
 import launching
 import pytest
 import torch
-from replaying import Net, batch, compare, enabled, entry, fresh, on_each_device, train
+from replaying import Net, compare, enabled, entry, fresh, on_each_device, train
 from torch import nn
 
 from paceline.parallel import lineup
@@ -21,7 +18,6 @@ from paceline.replay.autograd import backward
 from paceline.replay.backends import capture
 from paceline.replay.engine import ENGINE
 from paceline.replay.finding import survey
-from paceline.replay.finding.finder import FINDER
 from paceline.replay.refusal import INTERRUPTED
 from paceline.replay.trace import objects, variables
 from paceline.replay.tuning import accuracy, fusing, optimizers
@@ -289,43 +285,57 @@ def test_a_survey_swallows_no_exception(arrange):
         shrinking("cpu")
 
 
-@has_surveys
-@pytest.mark.parametrize("handler", [stop, signal.default_int_handler])
-def test_an_exception_outlives_a_garbage_collection(arrange, handler):
-    gc.collect()  # or the exception might land in a finalizer of an earlier test's
-    garbage = Stop()
-    garbage.cycle, members = garbage, weakref.WeakSet([garbage])
-    arrange(type(FINDER), "let_go")
-    with enabled(), handling(handler), pytest.raises((Stop, KeyboardInterrupt)):
-        del garbage
+def test_an_exception_outlives_pacelines_callbacks(tmp_path):
+    # In a process of its own, since Python would drop it in any other library's callback.
+    script = """
+        import gc, signal, time, weakref
+        import torch
+        from paceline.replay.backends import pools
+        from paceline.replay.finding.finder import Finder
+        from paceline.replay.trace.variables import ARE_COPIED
+
+        def collect():
+            garbage = type("Garbage", (), {})()
+            garbage.cycle, members = garbage, weakref.WeakSet([garbage])
+            del garbage
+            gc.collect()
+
+        def end_a_model():
+            models.clear()
+
+        def signalled(owner, name, action):
+            original = getattr(owner, name)
+            setattr(owner, name, lambda *_, **__: signal.raise_signal(signal.SIGINT))
+            try:
+                action()
+                time.sleep(0)
+            except KeyboardInterrupt:
+                print(action.__name__)
+            setattr(owner, name, original)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        models = [torch.nn.ReLU()]
+        models[0](torch.ones(1))
         gc.collect()
-        time.sleep(0)
-    assert not members
+        signalled(pools, "release", end_a_model)
+        if not ARE_COPIED:
+            signalled(Finder, "let_go", collect)
+    """
+    launching.write(tmp_path, "s.py", script)
+    ran = launching.run(tmp_path, "--replay", "always", "s.py")
+    expected = ["end_a_model"] if variables.ARE_COPIED else ["end_a_model", "collect"]
+    assert ran.stdout.split() == expected and "ignored" not in ran.stderr, ran.stderr
 
 
-def test_an_exception_outlives_the_end_of_a_model(arrange):
-    arrange(type(ENGINE), "close")
-    with enabled(), handling(stop), pytest.raises(Stop):
-        Net()(batch("cpu"))
-        time.sleep(0)
-
-
-@pytest.mark.parametrize(
-    ("place", "presses", "is_recorded"),
-    [
-        (TRACING, 1, False),
-        ((recording, "_assemble"), 1, True),
-        ((recording, "_assemble"), 2, False),
-    ],
-)
-def test_ctrl_c_ends_a_recording_and_a_second_one_anything(arrange, place, presses, is_recorded):
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_and_a_second_one_does_not(arrange, presses):
     for _ in range(presses):
-        arrange(*place, number=signal.SIGINT)
+        arrange(recording, "_assemble", number=signal.SIGINT)
     model = Net()
     with handling(signal.default_int_handler, signal.SIGINT), enabled():
         with pytest.raises(KeyboardInterrupt):
             train(model, "cpu")
-        assert bool(ENGINE._slots[id(model)].region.longest_tape()) == is_recorded
+        assert bool(ENGINE._slots[id(model)].region.longest_tape()) == (presses == 1)
     assert not signals.waiting
 
 
@@ -371,14 +381,20 @@ def test_the_script_sees_its_own_handlers_and_frames(arrange):
         frames.append((number, frame.f_code.co_name))
 
     arrange(*TRACING)
-    with handling(stop), enabled():
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with handling(stop), handling(stop, signal.SIGUSR2), enabled():
+        assert signal.getsignal(signal.SIGUSR2) is stop
         assert signal.signal(NUMBER, handler) is stop and signal.getsignal(NUMBER) is handler
         training("cpu")
         assert signal.signal(NUMBER, signal.SIG_IGN) is handler
         assert signal.getsignal(NUMBER) is signal.SIG_IGN
     assert frames == [(NUMBER, "train")]
-    assert sys.modules["_signal"].getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_disabling_gives_python_the_handlers_back():
+    with handling(stop):
+        with enabled():
+            signal.signal(NUMBER, print)
+        assert signal.getsignal(NUMBER) is print
 
 
 @pytest.mark.parametrize(

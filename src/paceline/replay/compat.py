@@ -101,6 +101,9 @@ def reserve_storage_id(tensor: Tensor) -> object:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+RELEASE_STORAGE_ID = StorageWeakRef.__del__
+
+
 def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A C++ check of type, dtype, device, sizes, strides and `requires_grad`."""
     guards = _C._dynamo.guards.TensorGuards(

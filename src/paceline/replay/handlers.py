@@ -29,6 +29,7 @@ class _Relay:
 
 
 compat.hide_from_compiler(_Relay.__call__, callees=True)
+signals.deaf(compat.RELEASE_STORAGE_ID)
 
 
 def install(patches: Patches) -> None:

@@ -71,7 +71,7 @@ def are_overdue() -> bool:
     """For held work that depends on the script's code, and so might never end without them."""
     limit = time.perf_counter() - _PATIENCE_SECONDS
     is_late = any(due.since <= limit for number, due in waiting.copy().items() if number != _CHILD)
-    return (is_late or _is_ctrl_c(signal.SIGINT)) and _is_main_thread()
+    return is_late and _is_main_thread()
 
 
 def allow_ctrl_c() -> None:

@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from paceline.replay import compat
+from paceline.replay.refusal import OWN_CODE
 
 names: frozenset[str] = frozenset()
 _codes: set[CodeType] = set()
@@ -24,7 +25,8 @@ def add(target: Any) -> None:
 def names_code(code: CodeType) -> bool:
     if _codes and code in _codes:
         return True
-    return code.co_name in names or getattr(code, "co_qualname", None) in names
+    is_named = code.co_name in names or getattr(code, "co_qualname", None) in names
+    return is_named and not code.co_filename.startswith(OWN_CODE)
 
 
 def names_object(obj: Any) -> bool:
