@@ -170,7 +170,7 @@ def test_tuning_swallows_no_exception(arrange, place):
         )
 
 
-def test_a_handler_waits_while_replicas_are_set_up(arrange):
+def test_a_handler_waits_while_replicas_are_set_up(arrange, monkeypatch):
     is_over, seen = [], []
     assemble = lineup._lineup
 
@@ -180,11 +180,10 @@ def test_a_handler_waits_while_replicas_are_set_up(arrange):
         is_over.append(True)
         return made
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lineup, "_lineup", slowly)
-        arrange(lineup, "_lineup")
-        with enabled(replicas=2), handling(lambda number, frame: seen.append(bool(is_over))):
-            train(nn.DataParallel(Net()), "cpu")
+    monkeypatch.setattr(lineup, "_lineup", slowly)
+    arrange(lineup, "_lineup")
+    with enabled(replicas=2), handling(lambda number, frame: seen.append(bool(is_over))):
+        train(nn.DataParallel(Net()), "cpu")
     assert seen == [True]
 
 
