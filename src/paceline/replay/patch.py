@@ -175,7 +175,7 @@ def _watch_for_graphs() -> None:
 def _stop_in_child() -> None:
     ENGINE.mode = "off"
     survey.leave()
-    signals.start_anew()
+    signals.waiting.clear()
 
 
 if hasattr(os, "register_at_fork"):

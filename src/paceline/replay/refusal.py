@@ -65,11 +65,16 @@ def is_users(filename: str) -> bool:
     return not any(file and filename.startswith(os.path.dirname(file) + os.sep) for file in files)
 
 
-def is_called_by_user(frame: FrameType | None) -> bool:
-    """Whether the first code at or above `frame` that is not Paceline's is the user's."""
+def outside(frame: FrameType | None) -> FrameType | None:
+    """The first frame at or above `frame` that is not Paceline's."""
     while frame is not None and frame.f_code.co_filename.startswith(OWN_CODE):
         frame = frame.f_back
-    return frame is not None and is_users(frame.f_code.co_filename)
+    return frame
+
+
+def is_called_by_user(frame: FrameType | None) -> bool:
+    caller = outside(frame)
+    return caller is not None and is_users(caller.f_code.co_filename)
 
 
 def blame(frame: FrameType | None) -> Where | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 MODES = ("auto", "always", "off")
 MOST_REPLICAS = 64
-TUNE_SECONDS = 100.0
+TUNE_SECONDS = 75.0  # recording a very long step takes as long again, and three minutes cover both
 
 
 @dataclass(frozen=True)

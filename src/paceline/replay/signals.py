@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from paceline import tracebacks
-from paceline.replay.refusal import OWN_CODE
+from paceline.replay.refusal import outside
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -114,7 +114,7 @@ def run(number: int, frame: FrameType | None) -> object:
     try:
         if due.error is not None:
             raise due.error
-        due.handler(number, _outside(frame))
+        due.handler(number, outside(frame))
     except BaseException as error:
         if not _is_deaf(frame):
             tracebacks.strip(error)
@@ -135,7 +135,7 @@ def _repeater(number: int) -> type:
 
 
 def _is_main_thread() -> bool:
-    return threading.get_ident() == _main_thread
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def _is_held(frame: FrameType | None) -> bool:
@@ -153,19 +153,3 @@ def _is_deaf(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _outside(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_code.co_filename.startswith(OWN_CODE):
-        frame = frame.f_back
-    return frame
-
-
-def start_anew() -> None:
-    """In a forked child, whose main thread is the one that forked."""
-    global _main_thread
-    _main_thread = threading.get_ident()
-    waiting.clear()
-
-
-_main_thread = threading.main_thread().ident

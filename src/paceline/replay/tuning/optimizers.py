@@ -105,13 +105,12 @@ def _is_chosen(original: Update, family: _Family, lists: Lists, options: dict[st
     if key not in _verdicts:
         # A verdict must never change, or an audit would find other operations than it recorded.
         is_free = not recording.is_going_well() and budget.total() > 0
-        case = (original, family, lists, options, store.digest(work))
-        _verdicts[key] = is_free and signals.held(_judge, *case)
+        _verdicts[key] = is_free and signals.held(_judge, original, family, lists, options, work)
     return _verdicts[key] and not any(item is None for part in lists for item in part)
 
 
 def _judge(
-    original: Update, family: _Family, lists: Lists, options: dict[str, Any], name: str
+    original: Update, family: _Family, lists: Lists, options: dict[str, Any], work: Hashable
 ) -> bool:
     sizes = itertools.accumulate(parameter.nbytes for parameter in lists[0])
     count = max(1, sum(size <= _SAMPLE_BYTES for size in sizes))
@@ -132,7 +131,7 @@ def _judge(
             weights, *others = map(accuracy.error, *joined)
             if not weights.is_within(_WORSE) or any(e.candidate > _STATE_ERROR for e in others):
                 return False
-            return _is_faster(runs[:2], options, name)
+            return _is_faster(runs[:2], options, work)
         except Exception:  # as for a device or an option that the fused kernels lack
             return False
 
@@ -141,12 +140,12 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def _is_faster(runs: list[tuple[Update, Lists]], options: dict[str, Any], name: str) -> bool:
+def _is_faster(runs: list[tuple[Update, Lists]], options: dict[str, Any], work: Hashable) -> bool:
     # Ranks that chose differently would let their weights drift apart.
     if settings.active.mode != "auto" or compat.is_distributed():
         return True
     device = runs[0][1][0][0].device
-    key = store.key(name, device)
+    key = store.key(store.digest(work), device)
     if (saved := store.load(key, bool)) is None:
         usual, fused = (min(_seconds(*run, options) for _ in range(_RUNS)) for run in runs)
         store.save(key, saved := fused * _MARGIN < usual)
