@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.replay import compat, kinds, places
+from paceline.replay import compat, kinds, overlap, places
 from paceline.replay.reads import Reads
 from paceline.replay.refusal import Refusal, Where
 from paceline.replay.signature import Arguments, alignment, argument_token, is_data
@@ -71,13 +71,20 @@ class Guards:
         self._alignments = list(map(alignment, moving))
         self._moving_form = self._forms(moving)
 
-        written = set(tape.written)
-        self._writes = bool(written)
+        self._written = written = set(tape.written)
         self._loose_written = [position in written for position in self.loose]
         self._fixed_storages = frozenset(map(compat.storage_id, self._fixed))
         self._written_storages = frozenset(compat.storage_id(items[p]) for p in written & fixed)
         if not self._are_separate(items):
             raise Refusal("changes a tensor that shares memory with another that it is given")
+
+        arrays = [read.place.args[0] for read in reads if places.is_array(read.place)]
+        self._arrays = list(map(overlap.of_array, arrays))
+        self._loose_on_host = [position for position in self.loose if items[position].is_cpu]
+        on_host = (position for position in fixed if items[position].is_cpu)
+        self._fixed_on_host = overlap.of_storages(items, on_host, written) if written else {}
+        if not self._are_apart(items, tensors):
+            raise Refusal("changes a tensor whose memory it also reads through NumPy or DLPack")
 
     def supply(self, lent: dict[int, Tensor], appended: Sequence[Tensor]) -> None:
         """Hand these to every replay unchecked: some by position, and more that never move."""
@@ -152,6 +159,8 @@ class Guards:
             or any(twin.place.value() is not inputs[twin.position] for twin in sources.twins)
             or any(inputs[position] is not tensor for position, tensor in sources.identical)
             or not self._are_separate(inputs)
+            # A GPU's are left to audits: an optimizer has thousands, which NumPy cannot reach.
+            or (self._loose_on_host and not self._are_apart(inputs, self._loose_on_host))
         ):
             miss.note("which tensors are one and the same")
         for position, name in sources.absent:
@@ -160,7 +169,7 @@ class Guards:
 
     def _are_separate(self, inputs: Sequence[Any]) -> bool:
         """A graph works on copies of loose inputs, which must not hide a write to shared memory."""
-        if not self._writes:
+        if not self._written:
             return True
         storages = list(map(compat.storage_id, map(inputs.__getitem__, self.loose)))
         if not self._written_storages.isdisjoint(storages):
@@ -173,6 +182,12 @@ class Guards:
         return len(distinct) == len(written) and distinct.isdisjoint(
             itertools.chain(others, self._fixed_storages)
         )
+
+    def _are_apart(self, inputs: Sequence[Any], positions: list[int]) -> bool:
+        if not self._written:
+            return True
+        spans = self._fixed_on_host | overlap.of_storages(inputs, positions, self._written)
+        return overlap.are_apart([*spans.values(), *self._arrays])
 
     def _forms(self, moving: list[Tensor]) -> list[Any]:
         skews = map(operator.mod, map(Tensor.data_ptr, moving), self._alignments)

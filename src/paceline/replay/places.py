@@ -122,6 +122,10 @@ def array(numbers: Any) -> Place:
     return Place(_array, (numbers,))
 
 
+def is_array(place: Place) -> bool:
+    return place.get is _array
+
+
 def _array(numbers: Any) -> tuple[Any, ...]:
     return numbers.shape, numbers.dtype, numbers.tobytes()
 
