@@ -93,6 +93,23 @@ def test_a_function_that_differentiates_models_between_its_loops_is_one_region(d
     compare(lambda d: loop(d, lambda _, m, v: look_ahead(0, m, v)), device, ["look_ahead", "Net"])
 
 
+@on_each_device
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_a_function_is_found_beside_a_data_parallel_that_has_no_optimizer(device, replicas):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("DataParallel would move the model to the GPU")
+
+    def scenario(device):
+        model, average = nn.DataParallel(Net().to(device), [0]), Net().to(device)
+        for _ in range(STEPS):
+            model(batch(device, 6)).sum().backward()
+            blend(average, model)
+        return model, average
+
+    compare(scenario, device, "blend", replicas=replicas)
+    assert entry("blend").calls > STEPS - 4
+
+
 def test_a_loop_over_batches_is_left_to_its_model():
     def evaluate(model, batches):
         return [model(x).sum() for x in batches]

@@ -13,9 +13,13 @@ from paceline.parallel.devices import are_known
 from paceline.parallel.ranks import patch as ranks
 from paceline.replay import compat
 from paceline.replay import patch as replay_patch
+from paceline.replay.engine import ENGINE
 from paceline.replay.finding import survey
 from paceline.replay.patches import Patches
 from paceline.replay.settings import Settings
+
+# Surveys go by these too, since a script without an optimizer may call no region.
+_CALLS = ("__call__", "forward", "data_parallel")
 
 _undo = Patches()
 _patched: set[str] = set()
@@ -76,6 +80,9 @@ def _wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
         if compat.is_compiling():
             return original(*args, **kwargs)
         try:
+            if name in _CALLS and ENGINE.is_survey_due():
+                work = functools.partial(function, original, *args, **kwargs)
+                return ENGINE.surveyor("replicas", work)
             return survey.unobserved(function, original, *args, **kwargs)
         except BaseException as error:
             tracebacks.strip(error)

@@ -100,13 +100,17 @@ class Engine:
             self.count_call()
         was_running, slot.is_running = slot.is_running, True
         try:
-            if self.calls >= self.survey_at and not self.nested:
+            if self.is_survey_due():
                 return self.surveyor(
                     kind, functools.partial(signals.held, self._take, slot, caller)
                 )
             return signals.held(self._take, slot, caller)
         finally:
             slot.is_running = was_running
+
+    def is_survey_due(self) -> bool:
+        is_due = self.calls >= self.survey_at
+        return is_due and not self.nested and threading.get_ident() == self.thread
 
     def count_call(self) -> None:
         """These are the clock by which regions and pools are judged idle."""

@@ -154,7 +154,7 @@ class Finder:
                 self.let_go()
 
     def _around(self, kind: str, run: Callable[[], Any]) -> Any:
-        """Each call of an outermost region comes here while a survey is due."""
+        """Each outermost call of a region or a DataParallel comes here while a survey is due."""
         current = self._survey
         if current is None:
             result = run()
@@ -170,7 +170,7 @@ class Finder:
             ENGINE.survey_at = max(soonest, _GROWTH * ENGINE.calls)
             if ENGINE.mode == "auto" and not current.was_cut_short():
                 self._not_before = time.perf_counter() + current.delay() / _TIME_SHARE
-        with current.around_region(is_shunned=kind == "optimizer"):
+        with current.around_region(is_shunned=kind in ("optimizer", "replicas")):
             self._adopt()
             return run()
 
