@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def scaling(pair):
 @pytest.mark.parametrize("name", SHARED)
 def test_a_write_is_read_back_through_an_alias(name):
     compare(lambda device: train(scaling(SHARED[name]()), device), "cpu")
-    assert "NumPy or DLPack" in entry("Net").reason
+    assert "memory that it also reads" in entry("Net").reason
 
 
 @on_each_device
@@ -54,7 +55,7 @@ def test_a_write_is_read_back_through_dlpack(device):
         return train(scaling((tensor, torch.from_dlpack(tensor))).to(device), device)
 
     compare(scenario, device)
-    assert "NumPy or DLPack" in entry("Net").reason
+    assert "memory that it also reads" in entry("Net").reason
 
 
 @pytest.mark.parametrize("read", [lambda a: a[4:], lambda a: torch.from_numpy(a[4:])])
@@ -64,6 +65,25 @@ def test_neighbours_in_one_array_are_replayed(read):
         return train(scaling((torch.from_numpy(array[:4]), read(array))), device)
 
     compare(scenario, "cpu", "Net")
+
+
+def mapped_twice(file, mode, offset):
+    np.ones(2048).tofile(file)
+    written = np.memmap(file, np.float64, mode)[1024:1028]
+    read = np.asarray(np.memmap(file, np.float64, "r", offset, 4))
+    return scaling((torch.from_numpy(written), read))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+def test_a_write_is_read_back_through_another_mapping(tmp_path):
+    compare(lambda device: train(mapped_twice(tmp_path / "map", "r+", 8192), device), "cpu")
+    assert "memory that it also reads" in entry("Net").reason
+
+
+@pytest.mark.parametrize(("mode", "offset"), [("c", 8192), ("r+", 8224), ("r+", 0)])
+def test_a_mapping_that_a_write_cannot_reach_is_replayed(tmp_path, mode, offset):
+    files = iter([tmp_path / "first", tmp_path / "second"])
+    compare(lambda device: train(mapped_twice(next(files), mode, offset), device), "cpu", "Net")
 
 
 def test_an_argument_that_is_an_alias_only_later():

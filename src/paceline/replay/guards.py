@@ -16,6 +16,8 @@ from paceline.replay.tape import Tape
 from paceline.replay.trace.inputs import address_token
 from paceline.replay.trace.state import State
 
+_ALIASED = "changes memory that it also reads through NumPy, DLPack or another mapping"
+
 
 @dataclass
 class Miss:
@@ -83,8 +85,11 @@ class Guards:
         self._loose_on_host = [position for position in self.loose if items[position].is_cpu]
         on_host = (position for position in fixed if items[position].is_cpu)
         self._fixed_on_host = overlap.of_storages(items, on_host, written) if written else {}
-        if not self._are_apart(items, tensors):
-            raise Refusal("changes a tensor whose memory it also reads through NumPy or DLPack")
+        if written and not (
+            overlap.are_apart(self._spans(items, tensors))
+            and overlap.are_apart_in_files(self._spans(items, self._loose_on_host))
+        ):
+            raise Refusal(_ALIASED)
 
     def supply(self, lent: dict[int, Tensor], appended: Sequence[Tensor]) -> None:
         """Hand these to every replay unchecked: some by position, and more that never move."""
@@ -159,8 +164,7 @@ class Guards:
             or any(twin.place.value() is not inputs[twin.position] for twin in sources.twins)
             or any(inputs[position] is not tensor for position, tensor in sources.identical)
             or not self._are_separate(inputs)
-            # A GPU's are left to audits: an optimizer has thousands, which NumPy cannot reach.
-            or (self._loose_on_host and not self._are_apart(inputs, self._loose_on_host))
+            or not self._are_apart(inputs)
         ):
             miss.note("which tensors are one and the same")
         for position, name in sources.absent:
@@ -183,11 +187,16 @@ class Guards:
             itertools.chain(others, self._fixed_storages)
         )
 
-    def _are_apart(self, inputs: Sequence[Any], positions: list[int]) -> bool:
-        if not self._written:
+    def _are_apart(self, inputs: Sequence[Any]) -> bool:
+        """A GPU's tensors are left to audits: there are thousands, and NumPy cannot reach them."""
+        if not (self._written and self._loose_on_host):
             return True
+        return overlap.are_apart(self._spans(inputs, self._loose_on_host))
+
+    def _spans(self, inputs: Sequence[Any], positions: list[int]) -> list[overlap.Span]:
+        """Of the inputs at those positions, and of all that stays in place on the host."""
         spans = self._fixed_on_host | overlap.of_storages(inputs, positions, self._written)
-        return overlap.are_apart([*spans.values(), *self._arrays])
+        return [*spans.values(), *self._arrays]
 
     def _forms(self, moving: list[Tensor]) -> list[Any]:
         skews = map(operator.mod, map(Tensor.data_ptr, moving), self._alignments)
