@@ -1,6 +1,7 @@
 import contextlib
 import importlib
 import os
+import sys
 
 import pytest
 from benchmarking import BENCHMARKS
@@ -23,6 +24,13 @@ def pytest_collection_modifyitems(items):
 def tuning_cache(tmp_path_factory, monkeypatch):
     """No test reads or fills the user's."""
     monkeypatch.setenv("PACELINE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def argument_checks():
+    """A test that uses `torch.compile` turns off those of distributions for the whole process."""
+    if distributions := sys.modules.get("torch.distributions"):
+        distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture
