@@ -405,6 +405,34 @@ def test_compiling_leaves_no_workers_behind(tmp_path, device):
     assert ran.stdout == "[] []\n" and tuner.FUSED in ran.stderr, ran.stderr
 
 
+@on_each_device
+def test_compiling_leaves_the_process_to_the_script(tmp_path, device):
+    script = f"""
+        import multiprocessing
+        import threading
+        import torch
+
+        class Energy(torch.nn.Module):
+            def forward(self, x):
+                return (2 * x).tanh().square().mean()
+
+        model, x = Energy(), torch.randn(64, 64, device="{device}")
+        for _ in range(8):
+            model(x)
+        print(threading.enumerate() == [threading.main_thread()])
+        try:
+            torch.distributions.Normal(0.0, -1.0)
+        except ValueError:
+            print("checked")
+        multiprocessing.set_start_method("spawn")
+    """
+    launching.write(tmp_path, "s.py", script)
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "code")}
+    ran = launching.run(tmp_path, "--tune", "--replay", "always", "s.py", env=env)
+    assert ran.stdout == "True\nchecked\n", ran.stderr
+    assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
+
+
 def test_no_time_means_plain_pythons_bits(uncompiled, capsys):
     compare(training, "cpu", "Residual", tune=0)
     assert not Uncompiled.made and not any(each.tuned for each in ledger.entries())

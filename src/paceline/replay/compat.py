@@ -642,6 +642,13 @@ def compile_graph(graph: Any, inputs: list[Tensor], options: dict[str, Any]) -> 
     return compiled  # type: ignore[no-any-return]
 
 
+def progress_bar() -> tuple[Any, str, Any]:
+    """Where the compiler finds tqdm, and what it takes if that is not installed."""
+    from torch.hub import _Faketqdm
+
+    return torch.fx.interpreter, "tqdm", _Faketqdm
+
+
 def inductor_determinism() -> dict[str, bool]:
     return {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else {}
 

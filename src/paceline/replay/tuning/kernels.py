@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from paceline.replay import compat
 from paceline.replay.backends import copies
+from paceline.replay.patches import Patches
 from paceline.replay.tape import Op, Tape, Value
 from paceline.replay.tuning import norms
 
@@ -125,7 +126,10 @@ def _unnoticed(piece: Tape) -> Iterator[None]:
             _unlogged(),
             compat.above_autograd(),
             torch.no_grad(),
+            Patches() as patches,
         ):
+            # Even a hidden bar starts a thread, and its lock fixes multiprocessing's start method.
+            patches.replace(*compat.progress_bar())
             warnings.simplefilter("ignore")
             yield
     finally:
