@@ -16,8 +16,6 @@ from paceline.replay.tape import Tape
 from paceline.replay.trace.inputs import address_token
 from paceline.replay.trace.state import State
 
-_ALIASED = "changes memory that it also reads through NumPy, DLPack or another mapping"
-
 
 @dataclass
 class Miss:
@@ -81,15 +79,7 @@ class Guards:
             raise Refusal("changes a tensor that shares memory with another that it is given")
 
         arrays = [read.place.args[0] for read in reads if places.is_array(read.place)]
-        self._arrays = list(map(overlap.of_array, arrays))
-        self._loose_on_host = [position for position in self.loose if items[position].is_cpu]
-        on_host = (position for position in fixed if items[position].is_cpu)
-        self._fixed_on_host = overlap.of_storages(items, on_host, written) if written else {}
-        if written and not (
-            overlap.are_apart(self._spans(items, tensors))
-            and overlap.are_apart_in_files(self._spans(items, self._loose_on_host))
-        ):
-            raise Refusal(_ALIASED)
+        self._reach = overlap.Reach(items, self.loose, fixed, written, arrays) if written else None
 
     def supply(self, lent: dict[int, Tensor], appended: Sequence[Tensor]) -> None:
         """Hand these to every replay unchecked: some by position, and more that never move."""
@@ -164,7 +154,7 @@ class Guards:
             or any(twin.place.value() is not inputs[twin.position] for twin in sources.twins)
             or any(inputs[position] is not tensor for position, tensor in sources.identical)
             or not self._are_separate(inputs)
-            or not self._are_apart(inputs)
+            or (self._reach is not None and not self._reach.is_apart(inputs))
         ):
             miss.note("which tensors are one and the same")
         for position, name in sources.absent:
@@ -186,17 +176,6 @@ class Guards:
         return len(distinct) == len(written) and distinct.isdisjoint(
             itertools.chain(others, self._fixed_storages)
         )
-
-    def _are_apart(self, inputs: Sequence[Any]) -> bool:
-        """A GPU's tensors are left to audits: there are thousands, and NumPy cannot reach them."""
-        if not (self._written and self._loose_on_host):
-            return True
-        return overlap.are_apart(self._spans(inputs, self._loose_on_host))
-
-    def _spans(self, inputs: Sequence[Any], positions: list[int]) -> list[overlap.Span]:
-        """Of the inputs at those positions, and of all that stays in place on the host."""
-        spans = self._fixed_on_host | overlap.of_storages(inputs, positions, self._written)
-        return [*spans.values(), *self._arrays]
 
     def _forms(self, moving: list[Tensor]) -> list[Any]:
         skews = map(operator.mod, map(Tensor.data_ptr, moving), self._alignments)

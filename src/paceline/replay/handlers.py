@@ -5,7 +5,6 @@ import ctypes
 import importlib
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -58,7 +57,7 @@ def _scripts(handler: Any) -> Any:
 
 
 def _exchange_all(change: Any) -> None:
-    if threading.current_thread() is threading.main_thread():  # no other may, or runs handlers
+    if signals.is_main_thread():  # no other may, or runs handlers
         for number in map(int, signal.valid_signals()):
             if callable(handler := _get(number)):
                 with _same_action(number):

@@ -6,13 +6,16 @@ the tape runs, and so is a tensor of state, while lanes reorder whatever seems t
 
 import bisect
 import collections
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from paceline.replay import compat
+from paceline.replay import compat, mappings
+from paceline.replay.refusal import Refusal
+
+_ALIASED = "changes memory that it also reads through NumPy, DLPack or another mapping"
 
 
 class Span(NamedTuple):
@@ -21,15 +24,39 @@ class Span(NamedTuple):
     is_written: bool = False
 
 
-class _Mapping(NamedTuple):
-    start: int
-    end: int
-    file: tuple[bytes, bytes]  # its device and inode
-    offset: int
-    is_shared: bool
+class Reach:
+    """The memory of a tape's inputs, and of the arrays that its call read."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        loose: list[int],
+        fixed: Collection[int],
+        written: Container[int],
+        arrays: Iterable[Any],
+    ) -> None:
+        self._written = written
+        self._arrays = list(map(_of_array, arrays))
+        self._loose_on_host = [position for position in loose if inputs[position].is_cpu]
+        on_host = (position for position in fixed if inputs[position].is_cpu)
+        self._fixed_on_host = _of_storages(inputs, on_host, written)
+        if not (
+            are_apart(self._spans(inputs, [*loose, *fixed]))
+            and _are_apart_in_files(self._spans(inputs, self._loose_on_host))
+        ):
+            raise Refusal(_ALIASED)
+
+    def is_apart(self, inputs: Sequence[Any]) -> bool:
+        """A GPU's tensors are left to audits: there are thousands, and NumPy cannot reach them."""
+        return not self._loose_on_host or are_apart(self._spans(inputs, self._loose_on_host))
+
+    def _spans(self, inputs: Sequence[Any], positions: list[int]) -> list[Span]:
+        """Of the inputs at those positions, and of all that stays in place on the host."""
+        spans = self._fixed_on_host | _of_storages(inputs, positions, self._written)
+        return [*spans.values(), *self._arrays]
 
 
-def of_array(array: Any) -> Span:
+def _of_array(array: Any) -> Span:
     plain = np.asarray(array)
     first = plain.__array_interface__["data"][0]
     reaches = [(size - 1) * step for size, step in zip(plain.shape, plain.strides, strict=True)]
@@ -37,7 +64,7 @@ def of_array(array: Any) -> Span:
     return Span(first + before, first + after + plain.itemsize) if plain.size else Span(0, 0)
 
 
-def of_storages(
+def _of_storages(
     inputs: Sequence[Tensor], positions: Iterable[int], written: Container[int]
 ) -> dict[int, Span]:
     """By the storage's id. A tape's `written` holds either all inputs of a storage or none."""
@@ -61,28 +88,13 @@ def are_apart(spans: Iterable[Span]) -> bool:
     return True
 
 
-def are_apart_in_files(spans: Sequence[Span]) -> bool:
+def _are_apart_in_files(spans: Sequence[Span]) -> bool:
     """The same for the host's spans, given that a file or shared memory may be mapped twice."""
-    mappings = _mappings() if any(span.is_written for span in spans) else []
+    mapped = mappings.of_files() if any(span.is_written for span in spans) else []
     by_file = collections.defaultdict(list)
     for start, end, is_written in spans:
-        index = bisect.bisect(mappings, start, key=lambda mapping: mapping.start)
-        if index and start < (home := mappings[index - 1]).end:
+        index = bisect.bisect(mapped, start, key=lambda mapping: mapping.start)
+        if index and start < (home := mapped[index - 1]).end:
             shift = home.offset - home.start
             by_file[home.file].append(Span(start + shift, end + shift, is_written & home.is_shared))
     return all(map(are_apart, by_file.values()))
-
-
-def _mappings() -> list[_Mapping]:
-    """Those of files, in order. Only Linux lists them."""
-    try:
-        with open("/proc/self/maps", "rb") as listing:
-            rows = [line.split()[:5] for line in listing]
-    except OSError:
-        return []
-    found = []
-    for addresses, rights, offset, device, inode in rows:
-        if inode != b"0":
-            start, end = (int(address, 16) for address in addresses.split(b"-"))
-            found.append(_Mapping(start, end, (device, inode), int(offset, 16), b"s" in rights))
-    return found

@@ -71,12 +71,12 @@ def are_overdue() -> bool:
     """For held work that depends on the script's code, and so might never end without them."""
     limit = time.perf_counter() - _PATIENCE_SECONDS
     is_late = any(due.since <= limit for number, due in waiting.copy().items() if number != _CHILD)
-    return is_late and _is_main_thread()
+    return is_late and is_main_thread()
 
 
 def allow_ctrl_c() -> None:
     """For long work, at a point where it can be abandoned. Python's own handler only unwinds."""
-    if _is_ctrl_c(signal.SIGINT) and _is_main_thread():
+    if _is_ctrl_c(signal.SIGINT) and is_main_thread():
         run(signal.SIGINT, None)
 
 
@@ -96,7 +96,7 @@ def receive(handler: Handler, number: int, frame: FrameType | None) -> object:
 def deliver() -> None:
     """Run the handlers that are waiting, unless they must wait longer."""
     frame = sys._getframe()
-    if not _is_held(frame) and _is_main_thread():
+    if not _is_held(frame) and is_main_thread():
         _run_all(list(waiting), frame)
 
 
@@ -134,7 +134,7 @@ def _repeater(number: int) -> type:
     return type("Repeater", (), {"__del__": again})
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 

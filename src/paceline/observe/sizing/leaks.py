@@ -1,6 +1,5 @@
 """Ways for a script to notice trials that no quarantine can close. Each rules them out."""
 
-import contextlib
 import gc
 import inspect
 import io
@@ -10,6 +9,7 @@ from types import CodeType
 from torch import nn
 
 from paceline.observe import sites
+from paceline.replay import mappings
 
 
 def has_finalizer(module: nn.Module) -> bool:
@@ -43,9 +43,8 @@ def _finalizer(kind: type) -> object:
 
 def _mapped_file() -> str | None:
     """Not in /dev, where loaders' workers and the GPU's driver share memory."""
-    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
-        for fields in (line.rstrip("\n").split(maxsplit=5) for line in maps):
-            path = fields[5] if fields[1] == "rw-s" and fields[5:] else ""
-            if os.path.isfile(path) and not path.startswith("/dev/"):
-                return os.path.basename(path)
+    for each in mappings.of_files():
+        is_written = each.is_shared and each.is_writable
+        if is_written and os.path.isfile(each.path) and not each.path.startswith("/dev/"):
+            return os.path.basename(each.path)
     return None
