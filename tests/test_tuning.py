@@ -408,9 +408,10 @@ def test_compiling_leaves_no_workers_behind(tmp_path, device):
 @on_each_device
 def test_compiling_leaves_the_process_to_the_script(tmp_path, device):
     script = f"""
-        import multiprocessing
-        import threading
+        import logging, multiprocessing, os, sys, tempfile, threading
         import torch
+
+        logging.basicConfig(stream=sys.stdout, level=logging.DEBUG)
 
         class Energy(torch.nn.Module):
             def forward(self, x):
@@ -425,11 +426,13 @@ def test_compiling_leaves_the_process_to_the_script(tmp_path, device):
         except ValueError:
             print("checked")
         multiprocessing.set_start_method("spawn")
+        os.environ["TMPDIR"] = os.getcwd()
+        print(tempfile.gettempdir() == os.getcwd())
     """
     launching.write(tmp_path, "s.py", script)
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "code")}
     ran = launching.run(tmp_path, "--tune", "--replay", "always", "s.py", env=env)
-    assert ran.stdout == "True\nchecked\n", ran.stderr
+    assert ran.stdout == "True\nchecked\nTrue\n", ran.stderr
     assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
 
 

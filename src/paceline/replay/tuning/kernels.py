@@ -4,6 +4,7 @@ import contextlib
 import logging
 import random
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ _OPTIONS = {
     "pattern_matcher": False,
     "triton.cudagraphs": False,
 }
+_LOGGERS = ("torch", "filelock", "triton")
 
 
 class Unfit(Exception):
@@ -113,11 +115,11 @@ def _lay_out(op: Op, piece: Tape, env: list[Any]) -> None:
 
 @contextlib.contextmanager
 def _unnoticed(piece: Tape) -> Iterator[None]:
-    """The compiler draws random numbers, calls modules and raises the recursion limit."""
+    """The compiler draws random numbers, calls modules and changes settings of the process."""
     from paceline.replay.engine import ENGINE  # which imports this module in the end
 
     devices: Sequence[int] = [] if piece.gpu is None else [piece.gpu.index]
-    state, limit = random.getstate(), sys.getrecursionlimit()
+    state, limit, folder = random.getstate(), sys.getrecursionlimit(), tempfile.tempdir
     try:
         with (
             ENGINE.hushed(),
@@ -135,20 +137,20 @@ def _unnoticed(piece: Tape) -> Iterator[None]:
     finally:
         random.setstate(state)
         sys.setrecursionlimit(limit)
+        tempfile.tempdir = folder
 
 
 @contextlib.contextmanager
 def _unlogged() -> Iterator[None]:
-    """Torch logs a traceback for some errors before it raises them. Other threads may still log."""
+    """Torch logs a traceback for some errors before it raises them, and filelock logs each lock."""
     thread = threading.get_ident()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
-        return threading.get_ident() != thread
+        return threading.get_ident() != thread or record.name.partition(".")[0] not in _LOGGERS
 
-    loggers = list(logging.root.manager.loggerDict.items())
-    torchs = (logger for name, logger in loggers if name.partition(".")[0] == "torch")
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     with contextlib.ExitStack() as stack:
-        for handler in {each for logger in torchs for each in getattr(logger, "handlers", ())}:
+        for handler in {each for logger in loggers for each in getattr(logger, "handlers", ())}:
             handler.addFilter(is_from_elsewhere)
             stack.callback(handler.removeFilter, is_from_elsewhere)
         yield
