@@ -116,6 +116,13 @@ def is_numpy(obj: Any, name: str) -> bool:
     return cls is not None and issubclass(type(obj), cls)
 
 
+def array_owner(array: Any) -> Any:
+    """What an array has in common with all views of it."""
+    while is_numpy(array, "ndarray") and array.base is not None:
+        array = array.base
+    return array
+
+
 def keras_layer() -> Any:
     """The class of all Keras layers, or None until the script has imported it."""
     return getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)

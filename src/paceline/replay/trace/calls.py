@@ -111,13 +111,20 @@ def _by_effect(
 
 
 def _check_pure(native: Native, args: list[Any], kwargs: Kwargs) -> None:
-    if native.owner.startswith("numpy"):
-        too_many = native.name == "__call__" and len(args) - 1 > args[0].nin
-        if too_many or kwargs.get("out") is not None:
-            raise Refusal("changes a NumPy array")
+    if native.owner.startswith("numpy") and _writes_array(native.name, args, kwargs):
+        raise Refusal(objects.CHANGES_ARRAY)
     is_format = native.owner == "builtins.str" and native.name.startswith("format")
     if is_format and _FIELD_WITH_PATH.search(args[0]):
         raise Refusal("reads attributes through str.format; use an f-string")
+
+
+def _writes_array(name: str, args: list[Any], kwargs: Kwargs) -> bool:
+    if kwargs.get("out") is not None or name in ("setfield", "__setitem__"):
+        return True
+    if name == "__call__":
+        return bool(len(args) - 1 > args[0].nin)
+    # In the other functions that are allowed, `out` comes third or later.
+    return any(kinds.is_numpy(item, "ndarray") for item in args[2:])
 
 
 def _check_callback(item: Any, takes_classes: bool) -> None:

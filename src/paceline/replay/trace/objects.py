@@ -22,6 +22,7 @@ _NATIVE_METHODS = (
 BINDERS = (functools.partial, types.MethodType)
 _BOUND_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _LARGEST_ARRAY = 1 << 16
+CHANGES_ARRAY = "changes a NumPy array"
 # What a tensor's guarded metadata decides, or what is an operation in disguise.
 _TENSOR_FIELDS = frozenset(
     """shape dtype device ndim layout requires_grad is_leaf itemsize nbytes names data T mT H mH
@@ -68,6 +69,8 @@ def get_attribute(state: State, obj: Any, name: str) -> None:
         raise Refusal("reads through a weakref.proxy")
     if cls is types.MethodType:
         return get_attribute(state, obj.__func__, name)
+    if name == "base" and _leads_to_an_array(obj):
+        raise Refusal("reads the base of a NumPy array")
     found = state.lookup(cls, name)
     state.lookup(cls, "__getattribute__")
     if found is MISSING and state.lookup(cls, "__getattr__") in kinds.ITEM_GETTERS:
@@ -97,6 +100,8 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
         return
     if kinds.is_numpy(obj, "ndarray"):
         use(state, obj)
+        if attributes is not None:  # it is of a subclass
+            state.item(attributes, name)
     elif isinstance(found, NATIVE_FIELDS) or (
         isinstance(found, property) and not _is_traced(found.fget)
     ):
@@ -142,6 +147,8 @@ def set_attribute(state: State, obj: Any, name: str, value: Any) -> None:
     is_field = isinstance(found, NATIVE_FIELDS)
     if kinds.is_tensor(obj) and is_field:
         return _set_tensor_field(state, obj, name, value)
+    if is_field and _leads_to_an_array(obj):
+        raise Refusal(CHANGES_ARRAY)
     if not is_field and found is not MISSING and hasattr(type(found), "__set__"):
         if isinstance(found, property) and not all(map(_is_traced, (found.fset, found.fdel))):
             raise Refusal(f"sets `{name}` on a {type(obj).__name__}")
@@ -243,12 +250,17 @@ def set_item(state: State, container: Any, key: Any, value: Any = None) -> None:
 
 
 def mutate(state: State, container: Any) -> None:
-    if kinds.is_numpy(container, "ndarray"):
-        raise Refusal("changes a NumPy array")
+    if _leads_to_an_array(container):
+        raise Refusal(CHANGES_ARRAY)
     if state.is_writable(container):
         if kinds.native_base(type(container)) not in kinds.CONTAINERS:
             raise Refusal(f"changes a {type(container).__name__} that outlives it")
         state.mutate(container)
+
+
+def _leads_to_an_array(obj: Any) -> bool:
+    """Even one that the call made may be a view of an older one, or be seen through a tensor."""
+    return type(obj) is memoryview or kinds.native_base(type(obj)).__module__ == "numpy"
 
 
 def measure(state: State, obj: Any) -> None:
@@ -276,6 +288,7 @@ def iterate(state: State, obj: Any) -> None:
         if obj.nbytes > _LARGEST_ARRAY or obj.dtype.hasobject:
             raise Refusal("reads a large NumPy array; make it a buffer")
         state.read(places.array(obj))
+        state.array_owners.add(id(kinds.array_owner(obj)))
     elif not _is_stable(obj, base):
         raise Refusal(f"reads a {base.__name__}, whose changes cannot be seen")
 

@@ -67,6 +67,7 @@ class State:
         # Attributes of external objects, and globals, that need no second look: by id and name.
         self.followed: set[tuple[int, Any]] = set()
         self.examined: dict[int, Any] = {}  # by id, large things that need no second look
+        self.array_owners: set[int] = set()  # of the external arrays that it has read, by id
         self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
@@ -85,6 +86,12 @@ class State:
 
     def is_external(self, obj: Any) -> bool:
         return id(obj) in self.external or issubclass(type(obj), (type, types.ModuleType))
+
+    def is_external_array(self, obj: Any) -> bool:
+        """Or a view of one, which the call cannot have made without reading it."""
+        if not kinds.is_numpy(obj, "ndarray"):
+            return False
+        return id(obj) in self.external or id(kinds.array_owner(obj)) in self.array_owners
 
     def adopt(self, obj: Any) -> None:
         """Note that `obj`, and whatever it holds immutably, existed before the call."""

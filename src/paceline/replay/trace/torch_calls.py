@@ -53,7 +53,7 @@ def _check(
     if name in _CONSTRUCTORS and any(map(_holds_tensors, everything)):
         raise Refusal("builds a tensor from a list of tensors; use torch.stack")
     if name in _SHARE_ARRAYS:
-        if any(kinds.is_numpy(item, "ndarray") and at.state.is_external(item) for item in args):
+        if any(map(at.state.is_external_array, everything)):
             raise Refusal("shares memory with a NumPy array; make it a buffer")
     elif name in _OTHER_FORMULAS:
         raise Refusal(ops.other_formula(name))
