@@ -5,7 +5,7 @@ import pytest
 import torch
 from replaying import STEPS, Net, batch, compare, entry, on_each_device, train
 
-ROWS = np.ones(6, [("x", float)])
+from paceline.replay import kinds
 
 
 def written(wrap, write):
@@ -48,10 +48,6 @@ def by_buffer(hidden, table):
     table.data[1] = 5.0
 
 
-def by_row(hidden, table):
-    ROWS[0]["x"] = 5
-
-
 SHARING = {
     "from_numpy": written(torch.from_numpy, torch.Tensor.add_),
     "as_tensor": written(torch.as_tensor, torch.Tensor.copy_),
@@ -65,14 +61,14 @@ SHARING = {
     "a slice is returned": lambda h, table: torch.from_numpy(table[:2]),
     "a slice is saved": lambda h, table: (h.cpu() * torch.from_numpy(table.reshape(1, 6))).sum(),
     "by keyword": lambda h, table: (h.cpu() * torch.as_tensor(data=table)).sum(),
+    "new": lambda h, table: (h.cpu() * h.cpu().new(table)).sum(),
     "out of a function": lambda h, table: np.cumsum(np.arange(6.0), 0, None, table) is None,
     "out of a method": lambda h, table: np.arange(6.0).cumsum(0, None, table) is None,
     "out of a reduction": lambda h, table: np.add.accumulate([1.0] * 6, 0, None, table) is None,
     "flat": by_flat,
     "attribute": by_attribute,
     "buffer": by_buffer,
-    "row": by_row,
-    "a row's field": lambda h, table: ROWS[0].setfield(5.0, float),
+    "flags": lambda h, table: setattr(table.flags, "writeable", True),
 }
 
 
@@ -97,7 +93,7 @@ def test_memory_that_is_shared_with_an_array_stays_shared(device, name):
             seen.append(result.clone() if isinstance(result, torch.Tensor) else result)
         return seen, model
 
-    table = ROWS["x"]
+    table = np.ones(6)
     compare(scenario, device)
     assert "NumPy array" in entry("Sharing").reason
 
@@ -113,12 +109,92 @@ def test_a_new_array_that_is_only_read_is_replayed(device):
     compare(lambda device: train(Net(extra).to(device), device), device, "Net")
 
 
+def overwritten(hidden, index):
+    hidden = hidden.clone()
+    hidden[:, index] = 0
+    return hidden
+
+
+INDEXING = {
+    "columns": lambda h, index: h[:, index],
+    "rows": lambda h, index: h[index[:2]],
+    "assignment": overwritten,
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_a_backward_pass_sees_what_an_index_has_become(name):
+    def scenario(device):
+        index = np.arange(3)
+
+        class Picking(torch.nn.Linear):
+            def forward(self, x):
+                return INDEXING[name](super().forward(x), index)
+
+        model = Picking(4, 6)
+        for _ in range(STEPS):
+            index[:] = 0, 1, 2
+            result = model(batch(device))
+            index[:] = 4, 3, 0
+            result.square().sum().backward()
+        return model
+
+    compare(scenario, "cpu")
+    assert "NumPy array in its backward pass" in entry("Picking").reason
+
+
+@on_each_device
+def test_an_older_array_that_is_copied_at_once_is_replayed_as_it_changes(device):
+    def scenario(device):
+        table = np.ones(6, np.float32)
+
+        def change(step):
+            table[0] = 2 if step >= STEPS else 1
+
+        model = Net(lambda self, h: h * torch.from_numpy(table).to(h)).to(device)
+        return train(model, device, change, steps=2 * STEPS)
+
+    compare(scenario, device, "Net", share=0.6)
+
+
+def test_a_row_of_records_is_a_view():
+    def scenario(device):
+        rows = np.ones(2, [("x", float)])
+
+        def extra(self, hidden):
+            rows[0].setfield(5.0, float)
+            return hidden
+
+        return train(Net(extra), device, lambda step: rows.fill(1)), rows.tolist()
+
+    compare(scenario, "cpu")
+    assert "records" in entry("Net").reason
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (np.float32(0), np.float32(-0.0)),
+        (np.complex64(-1), np.complex64(-1).conjugate()),
+        (np.timedelta64(1, "m"), np.timedelta64(60, "s")),
+    ],
+)
+def test_equal_numbers_that_code_can_tell_apart_are_not_the_same(first, second):
+    assert first == second and not kinds.same(first, second)
+    assert kinds.same(second, second.copy())
+
+
 class Scaled(np.ndarray):
     scale = 1.0
 
 
+class Slotted(np.ndarray):
+    __slots__ = ("scale",)
+
+
 BESIDE = {
     "an attribute": lambda view: view.scale,
+    "a slot": lambda view: getattr(view, "scale", 1.0),
     "its base": lambda view: float(view.base[5]),
     "a view's base": lambda view: float(view[:1].base[5]),
 }
@@ -126,16 +202,18 @@ BESIDE = {
 
 @pytest.mark.parametrize("name", BESIDE)
 def test_what_an_array_holds_beside_its_items_is_not_stale(name):
+    subclass = {"an attribute": Scaled, "a slot": Slotted}.get(name)
+
     def scenario(device):
         whole = np.ones(6)
-        view = whole[:2].view(Scaled) if name == "an attribute" else whole[:2]
+        view = whole[:2].view(subclass) if subclass else whole[:2]
 
         def change(step):
             if step == STEPS - 3:
                 whole[5] = 2
-                if isinstance(view, Scaled):
+                if subclass:
                     view.scale = 2.0
 
         return train(Net(lambda self, hidden: hidden * BESIDE[name](view)), device, change)
 
-    compare(scenario, "cpu", "Net" if name == "an attribute" else (), share=0.3)
+    compare(scenario, "cpu", "Net" if subclass else (), share=0.3)

@@ -78,7 +78,7 @@ class Guards:
         if not self._are_separate(items):
             raise Refusal("changes a tensor that shares memory with another that it is given")
 
-        arrays = [read.place.args[0] for read in reads if places.is_array(read.place)]
+        arrays = state.arrays()
         self._reach = overlap.Reach(items, self.loose, fixed, written, arrays) if written else None
 
     def supply(self, lent: dict[int, Tensor], appended: Sequence[Tensor]) -> None:

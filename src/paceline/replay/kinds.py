@@ -116,13 +116,6 @@ def is_numpy(obj: Any, name: str) -> bool:
     return cls is not None and issubclass(type(obj), cls)
 
 
-def array_owner(array: Any) -> Any:
-    """What an array has in common with all views of it."""
-    while is_numpy(array, "ndarray") and array.base is not None:
-        array = array.base
-    return array
-
-
 def keras_layer() -> Any:
     """The class of all Keras layers, or None until the script has imported it."""
     return getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)
@@ -168,6 +161,8 @@ def same(first: Any, second: Any) -> bool:
         return first.hex() == second.hex()  # type: ignore[no-any-return]
     if type(first) in (complex, range):  # equal ones can differ
         return repr(first) == repr(second)
+    if _is_numpy_number(first):  # likewise, in the sign of a zero or a unit of time
+        return bool(first.dtype == second.dtype and first.tobytes() == second.tobytes())
     if type(first) is types.MethodType:
         return first.__self__ is second.__self__ and first.__func__ is second.__func__
     is_enum = is_from_pybind(type(first)) and hasattr(type(first), "__members__")

@@ -36,7 +36,7 @@ class Reach:
         arrays: Iterable[Any],
     ) -> None:
         self._written = written
-        self._arrays = list(map(_of_array, arrays))
+        self._arrays = list(map(of_array, arrays))
         self._loose_on_host = [position for position in loose if inputs[position].is_cpu]
         on_host = (position for position in fixed if inputs[position].is_cpu)
         self._fixed_on_host = _of_storages(inputs, on_host, written)
@@ -56,12 +56,17 @@ class Reach:
         return [*spans.values(), *self._arrays]
 
 
-def _of_array(array: Any) -> Span:
+def of_array(array: Any) -> Span:
     plain = np.asarray(array)
     first = plain.__array_interface__["data"][0]
     reaches = [(size - 1) * step for size, step in zip(plain.shape, plain.strides, strict=True)]
     before, after = (sum(side(0, reach) for reach in reaches) for side in (min, max))
     return Span(first + before, first + after + plain.itemsize) if plain.size else Span(0, 0)
+
+
+def of_storage(tensor: Tensor, is_written: bool) -> Span:
+    storage = tensor.untyped_storage()
+    return Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), is_written)
 
 
 def _of_storages(
@@ -70,9 +75,7 @@ def _of_storages(
     """By the storage's id. A tape's `written` holds either all inputs of a storage or none."""
     spans = {}
     for position in positions:
-        storage = inputs[position].untyped_storage()
-        if start := storage.data_ptr():
-            span = Span(start, start + storage.nbytes(), position in written)
+        if (span := of_storage(inputs[position], position in written)).start:
             spans[compat.storage_id(inputs[position])] = span
     return spans
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, ops, scalars
+from paceline.replay.borrowed import Borrowed
 from paceline.replay.refusal import Refusal, Where, blame, internal
 from paceline.replay.tape import Op, Ref, Tape, Value, flatten
 
@@ -20,7 +21,6 @@ _MOST_READS = 512
 _DETACH = aten.detach.default
 _TENSORS = (Tensor, torch.nn.Parameter)
 _LITERALS = (*_CONSTANTS, torch.memory_format, torch.Generator)
-_BORROWED = "changes, returns or stores a tensor that shares memory with a NumPy array; clone it"
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ class Recorder(compat.DispatchMode):
         self.pinned_reads = 0
         self.used_numbers: list[int] = []
         self.reshaped: set[int] = set()
+        self.borrowed = Borrowed()
         self._slots: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._storages: dict[int, object] = {}
         self._input_storages: set[int] = set()
-        self._borrowed: dict[int, Where | None] = {}  # storages of arrays, which a tape copies
         self._node_floats: dict[int, tuple[Op, int]] = {}
 
     def __enter__(self) -> "Recorder":
@@ -86,13 +86,7 @@ class Recorder(compat.DispatchMode):
             raise self.refusal.detached()
         if len({v.device for v in self.values if v and v.device.type == "cuda"}) > 1:
             raise Refusal("uses several GPUs")
-        tape = Tape(tuple(self.inputs), tuple(self.ops), tuple(outputs), tuple(self.values))
-        if self._borrowed:
-            exposed = tape.storages([*outputs, *(slot for op in self.ops for slot in op.writes)])
-            for storage, where in self._borrowed.items():
-                if storage in exposed:
-                    raise Refusal(_BORROWED, where)
-        return tape
+        return Tape(tuple(self.inputs), tuple(self.ops), tuple(outputs), tuple(self.values))
 
     def find(self, tensor: Tensor) -> int | None:
         known = self._slots.get(id(tensor))
@@ -206,8 +200,7 @@ class Recorder(compat.DispatchMode):
     ) -> Op:
         grad = torch.is_grad_enabled()
         if func is aten.lift_fresh.default:  # how `torch.tensor` shows its result
-            if not args[0].untyped_storage().resizable():
-                self._borrowed[compat.storage_id(args[0])] = blame(sys._getframe())
+            self.borrowed.note_made(args[0])
             return Op(aten.clone.default, (args[0].clone(),), grad=grad)
         facts = ops.facts(func)
         if (reason := ops.refusal(facts, args, kwargs)) is not None:
@@ -225,6 +218,8 @@ class Recorder(compat.DispatchMode):
             is_view=facts.is_view,
             is_random=facts.is_random,
         )
+        if grad:
+            self.borrowed.note_operands(tensors)
         if facts.reshapes:
             self.reshaped.update(op.writes)
         if offer and len(offer.taken) > used:

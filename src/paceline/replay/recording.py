@@ -200,6 +200,7 @@ def _assemble(returned: Any, tracer: Tracer, arguments: Arguments, loans: Loans)
     overwritten, feeds_back = _overwritten(state), _feeds_back(state)
     made, real = results.describe(returned, state, recorder, lent)
     tape = recorder.tape(made.slots)
+    recorder.borrowed.check(tape, state.arrays())
     # One replica's wrong guess could not take back what the others have done by then.
     options = (state.inputs.sources, made.stored_numbers, loans is _NO_LOANS)
     # Any caller may have a handler. Torch's arithmetic, such as Adam's, is too much to do twice.

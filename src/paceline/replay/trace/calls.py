@@ -119,7 +119,7 @@ def _check_pure(native: Native, args: list[Any], kwargs: Kwargs) -> None:
 
 
 def _writes_array(name: str, args: list[Any], kwargs: Kwargs) -> bool:
-    if kwargs.get("out") is not None or name in ("setfield", "__setitem__"):
+    if kwargs.get("out") is not None:
         return True
     if name == "__call__":
         return bool(len(args) - 1 > args[0].nin)

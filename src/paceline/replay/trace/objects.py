@@ -69,8 +69,8 @@ def get_attribute(state: State, obj: Any, name: str) -> None:
         raise Refusal("reads through a weakref.proxy")
     if cls is types.MethodType:
         return get_attribute(state, obj.__func__, name)
-    if name == "base" and _leads_to_an_array(obj):
-        raise Refusal("reads the base of a NumPy array")
+    if name in ("base", "flags") and _leads_to_an_array(obj):
+        raise Refusal(f"reads a NumPy array's `{name}`")
     found = state.lookup(cls, name)
     state.lookup(cls, "__getattribute__")
     if found is MISSING and state.lookup(cls, "__getattr__") in kinds.ITEM_GETTERS:
@@ -100,7 +100,9 @@ def _get_external_attribute(state: State, obj: Any, name: str, found: Any) -> No
         return
     if kinds.is_numpy(obj, "ndarray"):
         use(state, obj)
-        if attributes is not None:  # it is of a subclass
+        if type(found) is types.MemberDescriptorType:  # these two are for subclasses
+            state.read(places.field(obj, name))
+        elif attributes is not None:
             state.item(attributes, name)
     elif isinstance(found, NATIVE_FIELDS) or (
         isinstance(found, property) and not _is_traced(found.fget)
@@ -285,10 +287,11 @@ def iterate(state: State, obj: Any) -> None:
     elif base is types.SimpleNamespace:
         state.contents(state.dict_of(obj))
     elif kinds.is_numpy(obj, "ndarray"):
-        if obj.nbytes > _LARGEST_ARRAY or obj.dtype.hasobject:
+        if obj.dtype.hasobject or obj.dtype.names:
+            raise Refusal("reads a NumPy array of objects or records; use a list or a dictionary")
+        if obj.nbytes > _LARGEST_ARRAY:
             raise Refusal("reads a large NumPy array; make it a buffer")
         state.read(places.array(obj))
-        state.array_owners.add(id(kinds.array_owner(obj)))
     elif not _is_stable(obj, base):
         raise Refusal(f"reads a {base.__name__}, whose changes cannot be seen")
 

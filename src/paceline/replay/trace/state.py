@@ -6,7 +6,7 @@ always are. All else was made by the call, and needs neither guards nor repeatin
 
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,7 +67,6 @@ class State:
         # Attributes of external objects, and globals, that need no second look: by id and name.
         self.followed: set[tuple[int, Any]] = set()
         self.examined: dict[int, Any] = {}  # by id, large things that need no second look
-        self.array_owners: set[int] = set()  # of the external arrays that it has read, by id
         self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
@@ -86,12 +85,6 @@ class State:
 
     def is_external(self, obj: Any) -> bool:
         return id(obj) in self.external or issubclass(type(obj), (type, types.ModuleType))
-
-    def is_external_array(self, obj: Any) -> bool:
-        """Or a view of one, which the call cannot have made without reading it."""
-        if not kinds.is_numpy(obj, "ndarray"):
-            return False
-        return id(obj) in self.external or id(kinds.array_owner(obj)) in self.array_owners
 
     def adopt(self, obj: Any) -> None:
         """Note that `obj`, and whatever it holds immutably, existed before the call."""
@@ -232,6 +225,10 @@ class State:
             self.adopt(key)
             if base is not set:
                 self.item(container, key)
+
+    def arrays(self) -> Iterator[Any]:
+        """The external NumPy arrays that the call has read."""
+        return (read.place.args[0] for read in self.reads.values() if places.is_array(read.place))
 
     # Writing
 

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 # They copy Python data into a tensor, reading any tensor within it out of the recorder's sight.
 _CONSTRUCTORS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor", "new", "", "__call__"))
-_SHARE_ARRAYS = frozenset(("as_tensor", "asarray", "from_numpy", "", "__call__"))
 # These must be refused before they run. Under a recorder they would find the vectors too.
 _OTHER_FORMULAS = frozenset(
     """linalg_svdvals linalg_eigvalsh linalg_eigvals linalg_cond linalg_matrix_rank
@@ -24,8 +23,8 @@ _QUANTILES = frozenset(("quantile", "nanquantile"))
 # With a tensor as the second argument, they read it directly on the host.
 _HOST_INDICES = frozenset(("tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"))
 # Whether a call of one of these is safe depends on its arguments, so they have to be seen.
-CHECKED = frozenset(("requires_grad_", "detach_")).union(
-    _CONSTRUCTORS, _SHARE_ARRAYS, _OTHER_FORMULAS, _NORMS, _QUANTILES, _HOST_INDICES
+CHECKED = frozenset(("requires_grad_", "detach_", "from_numpy")).union(
+    _CONSTRUCTORS, _OTHER_FORMULAS, _NORMS, _QUANTILES, _HOST_INDICES
 )
 
 
@@ -52,10 +51,7 @@ def _check(
         at.require_arguments(name or "a constructor")
     if name in _CONSTRUCTORS and any(map(_holds_tensors, everything)):
         raise Refusal("builds a tensor from a list of tensors; use torch.stack")
-    if name in _SHARE_ARRAYS:
-        if any(map(at.state.is_external_array, everything)):
-            raise Refusal("shares memory with a NumPy array; make it a buffer")
-    elif name in _OTHER_FORMULAS:
+    if name in _OTHER_FORMULAS:
         raise Refusal(ops.other_formula(name))
     elif name in _NORMS and _is_of_singular_values(name, args, kwargs):
         raise Refusal(ops.other_formula("a spectral or nuclear norm"))
