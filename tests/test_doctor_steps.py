@@ -97,6 +97,23 @@ def test_a_closure_that_is_called_many_times(source):
     assert (kind, steps) == ("training", 10)
 
 
+def test_a_step_that_was_wrapped_before_the_watching_began():
+    class Manual(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= 0.01 * weight.grad
+
+    model, optimizer = learner(optimizer=lambda weights, lr: Manual(weights, {}))
+    Manual.step = torch.compiler.disable(Manual.step)  # as `torch.compile` does to LBFGS's
+
+    def script():
+        for (x,) in batches("list", 30):
+            model(x).sum().backward()
+            optimizer.step()
+
+    assert phases(script) == [("training", 30, 6)]
+
+
 def test_weights_that_are_updated_by_hand(source):
     def script():
         model = nn.Linear(4, 1)

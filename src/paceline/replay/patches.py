@@ -1,6 +1,7 @@
 """Replace attributes of torch's classes and modules, and put them back later."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
@@ -44,7 +45,8 @@ class Patches(contextlib.ExitStack):
         self.replace(Optimizer, "profile_hook_step", staticmethod(add_both))
         for cls in set(_subclasses(Optimizer)):
             if getattr(vars(cls).get("step"), "hooked", False):
-                self._wrap_inside(vars(cls)["step"], wrap)
+                # `torch.compile` puts a wrapper of its own around some, which copies that mark.
+                self._wrap_inside(inspect.unwrap(vars(cls)["step"], stop=_runs_hooks), wrap)
 
     def _wrap_inside(self, hooked: Any, wrap: Callable[[Function], Function]) -> None:
         # A scheduler holds on to torch's wrapper, so it is changed in place and not replaced.
@@ -61,6 +63,11 @@ class Patches(contextlib.ExitStack):
                 cell.cell_contents = original
 
         self.callback(restore)
+
+
+def _runs_hooks(step: Any) -> bool:
+    """Torch's wrapper keeps the class's own `step` in a variable of that name."""
+    return "func" in getattr(getattr(step, "__code__", None), "co_freevars", ())
 
 
 def _subclasses(cls: Any) -> Iterator[type]:
