@@ -382,11 +382,9 @@ def test_a_compiled_sum_survives_more_threads(tmp_path):
     assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
 
 
-@on_each_device
-def test_compiling_leaves_no_workers_behind(tmp_path, device):
-    script = f"""
-        import threading
-        import psutil
+def around_a_first_tuning(folder, device, before, after, **env):
+    """Runs those two parts of a script around a compilation, and gives what they print."""
+    calls = f"""
         import torch
 
         class Energy(torch.nn.Module):
@@ -396,30 +394,34 @@ def test_compiling_leaves_no_workers_behind(tmp_path, device):
         model, x = Energy(), torch.randn(64, 64, device="{device}")
         for _ in range(8):
             model(x)
+    """
+    launching.write(folder, "s.py", before, calls, after)
+    env["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "code")
+    ran = launching.run(folder, "--tune", "--replay", "always", "s.py", env=env)
+    assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
+    return ran.stdout
+
+
+@on_each_device
+def test_compiling_leaves_no_workers_behind(tmp_path, device):
+    before = "import threading, psutil"
+    after = """
         pools = [each for each in threading.enumerate() if "ThreadPool" in each.name]
         print(pools, psutil.Process().children())
     """
-    launching.write(tmp_path, "s.py", script)
-    env = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "code")}
-    ran = launching.run(tmp_path, "--tune", "--replay", "always", "s.py", env=env)
-    assert ran.stdout == "[] []\n" and tuner.FUSED in ran.stderr, ran.stderr
+    said = around_a_first_tuning(tmp_path, device, before, after, TORCHINDUCTOR_COMPILE_THREADS="2")
+    assert said == "[] []\n"
 
 
 @on_each_device
 def test_compiling_leaves_the_process_to_the_script(tmp_path, device):
-    script = f"""
+    before = """
         import logging, multiprocessing, os, sys, tempfile, threading
         import torch
 
         logging.basicConfig(stream=sys.stdout, level=logging.DEBUG)
-
-        class Energy(torch.nn.Module):
-            def forward(self, x):
-                return (2 * x).tanh().square().mean()
-
-        model, x = Energy(), torch.randn(64, 64, device="{device}")
-        for _ in range(8):
-            model(x)
+    """
+    after = """
         print(threading.enumerate() == [threading.main_thread()])
         try:
             torch.distributions.Normal(0.0, -1.0)
@@ -429,11 +431,7 @@ def test_compiling_leaves_the_process_to_the_script(tmp_path, device):
         os.environ["TMPDIR"] = os.getcwd()
         print(tempfile.gettempdir() == os.getcwd())
     """
-    launching.write(tmp_path, "s.py", script)
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "code")}
-    ran = launching.run(tmp_path, "--tune", "--replay", "always", "s.py", env=env)
-    assert ran.stdout == "True\nchecked\nTrue\n", ran.stderr
-    assert ran.status == 0 and tuner.FUSED in ran.stderr, ran.stderr
+    assert around_a_first_tuning(tmp_path, device, before, after) == "True\nchecked\nTrue\n"
 
 
 def test_no_time_means_plain_pythons_bits(uncompiled, capsys):

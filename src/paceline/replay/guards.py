@@ -71,7 +71,8 @@ class Guards:
         self._alignments = list(map(alignment, moving))
         self._moving_form = self._forms(moving)
 
-        self._written = written = set(tape.written)
+        written = set(tape.written)
+        self._writes = bool(written)
         self._loose_written = [position in written for position in self.loose]
         self._fixed_storages = frozenset(map(compat.storage_id, self._fixed))
         self._written_storages = frozenset(compat.storage_id(items[p]) for p in written & fixed)
@@ -163,7 +164,7 @@ class Guards:
 
     def _are_separate(self, inputs: Sequence[Any]) -> bool:
         """A graph works on copies of loose inputs, which must not hide a write to shared memory."""
-        if not self._written:
+        if not self._writes:
             return True
         storages = list(map(compat.storage_id, map(inputs.__getitem__, self.loose)))
         if not self._written_storages.isdisjoint(storages):

@@ -145,12 +145,12 @@ def _unlogged() -> Iterator[None]:
     """Torch logs a traceback for some errors before it raises them, and filelock logs each lock."""
     thread = threading.get_ident()
 
-    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         return threading.get_ident() != thread or record.name.partition(".")[0] not in _LOGGERS
 
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     with contextlib.ExitStack() as stack:
         for handler in {each for logger in loggers for each in getattr(logger, "handlers", ())}:
-            handler.addFilter(is_from_elsewhere)
-            stack.callback(handler.removeFilter, is_from_elsewhere)
+            handler.addFilter(is_shown)
+            stack.callback(handler.removeFilter, is_shown)
         yield
