@@ -69,6 +69,7 @@ class Guards:
         moving = [items[position] for position in self._moving]
         self._moving_hold = compat.metadata_check(moving)
         self._alignments = list(map(alignment, moving))
+        self._needs_gradient = [tensor.requires_grad for tensor in moving]  # the others are leaves
         self._moving_form = self._forms(moving)
 
         written = set(tape.written)
@@ -180,4 +181,5 @@ class Guards:
 
     def _forms(self, moving: list[Tensor]) -> list[Any]:
         skews = map(operator.mod, map(Tensor.data_ptr, moving), self._alignments)
-        return [*skews, *map(operator.attrgetter("is_leaf"), moving)]
+        differentiable = itertools.compress(moving, self._needs_gradient)
+        return [*skews, *map(operator.attrgetter("is_leaf"), differentiable)]

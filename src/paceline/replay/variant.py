@@ -98,6 +98,8 @@ class Variant:
         if self._joint is not None:
             order = Order.whole(ran.kept, self._visible, [*inputs, *outputs])
             outputs = self._joint.attach(inputs, outputs, Call((order,), sample, self._news))
+            if self._news.last_pass is not None:
+                self._news.last_pass.allocate_ahead()
         elif recording.spent:
             attach.spend(outputs, recording.spent)
         built = recording.results.build(inputs, outputs, arguments.containers)

@@ -99,6 +99,7 @@ def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple
         call.news.faults.append(refusal.detached())
         ran = known.runner.run(items, None)
     call.news.note(known.runner, ran)
+    call.news.last_pass = known.runner
     if call.sample is not None:
         call.sample.add_backward(call.sample.stop(begun) if ran.is_steady else None, whole)
     return ran.outputs, ran.kept

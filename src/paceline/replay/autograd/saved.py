@@ -134,6 +134,7 @@ class News:
     faults: list[Refusal] = field(default_factory=list)  # reasons to stop replaying it
     setup: float = 0.0  # seconds
     tuned: set[str] = field(default_factory=set)
+    last_pass: Runner | None = None
 
     def note(self, runner: Runner, ran: Ran) -> None:
         if ran.setup:

@@ -1,12 +1,15 @@
 """Move tensors into and out of a graph's memory with few launches, keeping their layout."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from paceline.replay import compat
 from paceline.replay.signature import misalignment
+
+MANY = 512  # tensors, which take the host a millisecond or two to allocate
 
 
 def allocate(
@@ -57,7 +60,13 @@ class Port:
             (groups.setdefault(tensor.dtype, {}) if dense else self._odd)[position] = tensor
         for dtype in [dtype for dtype, group in groups.items() if len(group) == 1]:
             self._odd.update(groups.pop(dtype))
-        self._groups = [(list(group), list(group.values())) for group in groups.values()]
+        whole = [(list(group), list(group.values())) for group in groups.values()]
+        self._groups = [
+            (positions[start : start + MANY], members[start : start + MANY])
+            for positions, members in whole
+            for start in range(0, len(members), MANY)
+        ]
+        self._blanks: list[list[Tensor]] = []  # the next clones of the first groups
 
     def fill(self, outside: Sequence[Tensor]) -> None:
         for positions, tensors in self._groups:
@@ -71,10 +80,19 @@ class Port:
         for position, tensor in self._odd.items():
             copy(outside[position], tensor)
 
+    def allocate_until(self, is_time_up: Callable[[], bool]) -> None:
+        """Do some of the next `clone_into`'s work now. Both must run on one stream."""
+        for _, tensors in self._groups[len(self._blanks) :]:
+            if is_time_up():
+                break
+            self._blanks.append(_cloned(tensors))
+
     def clone_into(self, outside: list[Tensor]) -> None:
-        for positions, tensors in self._groups:
-            # Multiplying by one is exact, and the only way to allocate them all in one call.
-            for position, clone in zip(positions, compat.foreach_mul(tensors, 1), strict=True):
+        blanks, self._blanks = self._blanks, []
+        for (positions, tensors), made in itertools.zip_longest(self._groups, blanks):
+            if made:
+                compat.foreach_copy(made, tensors)
+            for position, clone in zip(positions, made or _cloned(tensors), strict=True):
                 outside[position] = clone
         for position, tensor in self._odd.items():
             if tensor.is_contiguous() and not misalignment(tensor):
@@ -82,3 +100,8 @@ class Port:
             else:
                 outside[position] = like(tensor)
                 copy(outside[position], tensor)
+
+
+def _cloned(tensors: list[Tensor]) -> list[Tensor]:
+    """Multiplying by one is exact, and the only way to allocate them all in one call."""
+    return list(compat.foreach_mul(tensors, 1))

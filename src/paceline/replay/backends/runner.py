@@ -1,6 +1,7 @@
 """Run one tape, call after call, on the best backend that is open to each call."""
 
 import array
+import contextlib
 import functools
 import itertools
 import threading
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, settings
-from paceline.replay.backends import capture, eviction, loop, pools
+from paceline.replay.backends import capture, copies, eviction, loop, pools
 from paceline.replay.backends.program import Origin, Program
 from paceline.replay.lanes.choice import Choice
 from paceline.replay.refusal import Refusal, first_line
@@ -22,6 +23,7 @@ from paceline.replay.tuning.layouts import Stride
 
 # A call that keeps less than this has it copied out, and so needs no pool of its own.
 _COPIED_BYTES, _COPIED_TENSORS = 8 << 20, 32
+_MOST_AHEAD = 64 << 20  # bytes of results that may be allocated before they are due
 _MOST_PROGRAMS = 64
 _MOST_HOST_KINDS = 4
 NO_ROOM = "does not fit in GPU memory as a CUDA graph"
@@ -96,6 +98,9 @@ class Runner:
         self.peak_bytes = tape.peak_bytes() if tape.gpu else 0
         self._borrows = borrows and self.peak_bytes > pools.LARGE
         self._needed = self.peak_bytes if self._borrows else self._kept_bytes
+        sizes = [value.nbytes for slot in tape.outputs if (value := tape.values[slot])]
+        self._has_many_results = not kept and len(sizes) > copies.MANY and sum(sizes) <= _MOST_AHEAD
+        self._last_key: Hashable = None  # of a run with many results that found the GPU idle
 
     def run(
         self, inputs: Sequence[Any], resident: Sequence[bool] | None, key: Hashable = None
@@ -118,6 +123,21 @@ class Runner:
                 setup = self._tune(inputs, resident)
                 ran = self._graph(inputs, resident, pools.of(device), key)
             return ran._replace(setup=ran.setup + setup) if setup else ran
+
+    def allocate_ahead(self) -> None:
+        """Allocate the next run's results while the GPU does the work that it has now.
+
+        That pays only if the script then waits for the GPU, as it seems to have the last time.
+        """
+        if self._last_key is None or self.tape.gpu is None or pools.script_has_graphs:
+            return
+        device = self.tape.gpu.index
+        with compat.as_recorded(), compat.below_autograd(), _lock, compat.on_device(device):
+            # A program belongs to one stream, so its results come from that stream's memory.
+            if (found := pools.of(device).find(self, self._last_key, False)) is not None:
+                done = torch.cuda.current_stream().record_event()
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    found[1].cloned.allocate_until(done.query)
 
     def _tune(self, inputs: Sequence[Any], resident: Sequence[bool]) -> float:
         """Once, and before any capture. Gives the seconds that it took."""
@@ -159,6 +179,8 @@ class Runner:
             if found is None:
                 return self._loop(inputs, True)
         pool, program = found
+        if self._has_many_results:
+            self._last_key = key if torch.cuda.current_stream().query() else None
         lease = pools.Lease(pool)  # also keeps a scratch pool from being freed under this run
         outputs = program.run(inputs)
         loan = Loan(lease, program.lent, self._kept_bytes) if self._leases else None
