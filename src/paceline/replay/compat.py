@@ -142,11 +142,23 @@ def remove_mode(mode: DispatchMode) -> bool:
     return bool(is_on)
 
 
+@functools.cache
+def leaves_versions_to_its_kernel(op: Any) -> bool:
+    """As the `_foreach` operations do: their tensors' versions rise only by the steps inside."""
+    if not (op._schema.is_mutable and _C._dispatch_has_kernel(op.name())):
+        return False
+    return not _C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+
+
 @contextlib.contextmanager
-def lazy_signs() -> Iterator[None]:
-    """Honour conjugate and negative bits, which torch ignores inside a dispatch mode."""
+def as_outside_modes(op: Any) -> Iterator[None]:
+    """Inside a dispatch mode, torch ignores conjugate and negative bits, and raises no version."""
     keys, exclude = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
-    with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+    with (
+        exclude(keys.Conjugate, False),
+        exclude(keys.Negative, False),
+        exclude(keys.ADInplaceOrView, not leaves_versions_to_its_kernel(op)),
+    ):
         yield
 
 
@@ -491,8 +503,20 @@ def _saved_names(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def saves_tensors(node_type: type) -> bool:
-    return bool(_saved_names(node_type))
+def is_freed(node: Node) -> bool | None:
+    """Whether running it would fail for want of its saved tensors. None if it does not show."""
+    if type(node) is AccumulateGrad:
+        return False
+    if "Backward" not in type(node).__name__ or isinstance(node, _C._FunctionBase):
+        return None
+    try:
+        for name in _saved_names(type(node)):
+            slot = getattr(node, name)  # this raises for a list, and unpacking does for the others
+            if type(slot) is not tuple and slot.data is None:
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
 
 
 def packed_by(node: Node) -> list[Any] | None:

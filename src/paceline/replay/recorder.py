@@ -180,8 +180,9 @@ class Recorder(compat.DispatchMode):
             except Exception as error:
                 self.refuse(internal(error))
         try:
-            if any(tensor.is_complex() or tensor.is_neg() for tensor in tensors):
-                with compat.lazy_signs():
+            has_signs = any(tensor.is_complex() or tensor.is_neg() for tensor in tensors)
+            if has_signs or compat.leaves_versions_to_its_kernel(func):
+                with compat.as_outside_modes(func):
                     result = run(*args, **kwargs)
             else:
                 result = run(*args, **kwargs)

@@ -272,12 +272,12 @@ def _gradients(
     if not needy:
         return None, []
     outside = {edge: position for position, edge in enumerate(inputs.edges) if edge is not None}
-    if tracer.spent:
-        spent = [t for t in needy if not tracer.spent.isdisjoint(graph.nodes([graph.edge(t)]))]
-        slots = [tracer.recorder.slot_of(tensor) for tensor in spent]
-        if len(spent) == len(needy) and set(slots) <= set(made.slots):
+    if tracer.passed:
+        states = {graph.is_spent(graph.edge(t), tracer.passed, outside) for t in needy}
+        slots = [tracer.recorder.slot_of(tensor) for tensor in needy]
+        if states == {True} and set(slots) <= set(made.slots):
             return None, [made.slots.index(slot) for slot in slots]
-        if spent:
+        if states != {False}:
             raise Refusal("calls backward and also returns a tensor that still needs a gradient")
 
     def position_of(edge: compat.Edge) -> int | None:

@@ -71,7 +71,7 @@ class Weighing(compat.DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         with compat.no_function_modes():
-            with compat.lazy_signs():
+            with compat.as_outside_modes(func):
                 result = compat.direct(func)(*args, **kwargs or {})
             if self.is_on:
                 try:

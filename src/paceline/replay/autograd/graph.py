@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.replay import compat
 from paceline.replay.compat import Edge, Node
 
 
@@ -33,6 +34,26 @@ def nodes(roots: Iterable[Edge], stop: Container[Edge] = ()) -> list[Node]:
             todo.append((at, True))
             todo += [(following, False) for following in successors(at[0])]
     return order[::-1]
+
+
+def is_spent(root: Edge, passed: Container[Node], stop: Container[Edge]) -> bool | None:
+    """True if every backward pass from `root` would meet a freed node, and False if none would.
+
+    Only the `passed` nodes can be freed, and a pass for some leaves spares the ways to the others.
+    """
+    barred: set[Node] = set()  # freed, or below one that is
+    is_doubtful = has_open_end = False
+    for node in nodes([root], stop):
+        following = successors(node)
+        is_freed = node in barred or (node in passed and compat.is_freed(node))
+        if is_freed:
+            barred.update([node, *(at[0] for at in following)])
+        else:
+            is_doubtful |= is_freed is None
+            has_open_end |= not following or any(at in stop for at in following)
+    if barred and not has_open_end:
+        return True
+    return None if barred or is_doubtful else False
 
 
 def outline(tensors: Sequence[Tensor], position_of: Callable[[Edge], int | None]) -> list[Any]:

@@ -111,7 +111,7 @@ def backward(at: "Cursor", args: list[Any], kwargs: dict[str, Any]) -> None:
     if not outside.isdisjoint(nodes):
         raise Refusal("calls backward through operations that ran before it")
     if not keeps_graph:
-        tracer.spent.update(node for node in nodes if compat.saves_tensors(type(node)))
+        tracer.passed.update(nodes)
     leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
     for leaf in (*leaves, *(root for root in roots if root.is_leaf)):
         if state.inputs.position(leaf) is None:

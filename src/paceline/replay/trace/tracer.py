@@ -68,7 +68,7 @@ class Tracer:
         self.recorder = recorder
         self.state = state
         self.new_cells: dict[int, Any] = {}
-        self.spent: set[compat.Node] = set()  # nodes whose saved tensors a backward pass freed
+        self.passed: set[compat.Node] = set()  # nodes that a backward pass may have freed
         self.callees: set[CodeType] = set()
         self.catches = False  # whether any of the script's code in the call handles exceptions
         self.met_error = False  # in arithmetic on a changing float
@@ -82,7 +82,7 @@ class Tracer:
     def forget(self) -> None:
         """Let go of the call's tensors now, and not when the garbage collector gets here."""
         self.current, self.silence = None, lambda: None
-        for held in (self.new_cells, self.spent, vars(self.state.inputs), vars(self.state)):
+        for held in (self.new_cells, self.passed, vars(self.state.inputs), vars(self.state)):
             held.clear()
 
     def where(self) -> Where | None:
