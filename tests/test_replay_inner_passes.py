@@ -1,10 +1,12 @@
 """A call with a backward pass of its own leaves its results as usable as in plain Python."""
 
+import functools
+import itertools
 import random
 
 import pytest
 import torch
-from replaying import STEPS, compare, entry, on_each_device
+from replaying import STEPS, compare, enabled, entry, on_each_device
 
 import paceline
 
@@ -130,3 +132,88 @@ def test_any_inner_pass(device, seed):
 
     compare(later_passes(body), device, tolerance=LAST_BITS)
     assert entry("call").replayed or "still needs a gradient" in entry("call").reason
+
+
+def score_and_features(device, inner_pass):
+    weight = torch.randn(3, device=device, requires_grad=True)
+
+    @paceline.replay
+    def call(x):
+        features = (weight * x).tanh()
+        score = features.mean()  # whose node saves nothing
+        inner_pass(score, weight, features)
+        return score, features
+
+    return (call(torch.randn(3, device=device)) for _ in range(STEPS))
+
+
+def test_one_result_still_leads_to_another(device):
+    def scenario(device):
+        calls = score_and_features(device, lambda score, w, _: torch.autograd.grad(score, w))
+        return [torch.autograd.grad(*results, allow_unused=True) for results in calls]
+
+    assert compare(scenario, device)[-1][0] is not None
+
+
+def test_a_pass_between_a_whole_steps_results_raises_rather_than_give_none(device):
+    with enabled():
+        calls = score_and_features(device, lambda score, *_: score.backward())
+        *_, (score, features) = itertools.islice(calls, 6)
+    assert entry("call").replayed == 4
+    with pytest.raises(RuntimeError, match="a second time"):
+        torch.autograd.grad(score, features, allow_unused=True)
+
+
+def retained(x, weight):
+    features = (weight * x).tanh()
+    features.square().sum().backward(inputs=[features], retain_graph=True)
+    return features
+
+
+def attacked(x, weight):
+    x = x.clone().requires_grad_()
+    (weight * x).tanh().sum().backward(inputs=[x])
+    return x.requires_grad_(False)
+
+
+def assigned(x, weight, needs_gradient=False):
+    made = x.sin()
+    made.grad = x.cos()
+    return made.mul_(weight) if needs_gradient else made
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize(
+    "make", [retained, attacked, assigned, functools.partial(assigned, needs_gradient=True)]
+)
+def test_a_new_tensor_keeps_its_grad(device, make, is_stored):
+    def scenario(device):
+        weight, kept = torch.randn(3, device=device, requires_grad=True), {}
+
+        @paceline.replay
+        def call(x):
+            if not is_stored:
+                return make(x, weight)
+            kept["made"] = make(x, weight)
+
+        found = [(call(torch.randn(3, device=device)), *kept.values())[-1] for _ in range(STEPS)]
+        return [(tensor.grad, tensor.retains_grad) for tensor in found]
+
+    assert compare(scenario, device)[-1][0] is not None
+    assert "has a `.grad`" in entry("call").reason
+
+
+def test_a_grad_that_is_cleared_again_does_not_stand_in_the_way(device):
+    def scenario(device):
+        weight = torch.randn(3, device=device, requires_grad=True)
+
+        @paceline.replay
+        def call(x):
+            x = attacked(x, weight)
+            x.add_(x.grad.sign())
+            x.grad = None
+            return x
+
+        return [call(torch.randn(3, device=device)) for _ in range(STEPS)]
+
+    compare(scenario, device, "call")

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -272,13 +272,8 @@ def _gradients(
     if not needy:
         return None, []
     outside = {edge: position for position, edge in enumerate(inputs.edges) if edge is not None}
-    if tracer.passed:
-        states = {graph.is_spent(graph.edge(t), tracer.passed, outside) for t in needy}
-        slots = [tracer.recorder.slot_of(tensor) for tensor in needy]
-        if states == {True} and set(slots) <= set(made.slots):
-            return None, [made.slots.index(slot) for slot in slots]
-        if states != {False}:
-            raise Refusal("calls backward and also returns a tensor that still needs a gradient")
+    if tracer.passed and (spent := _spent(needy, made, tracer, outside)):
+        return None, spent
 
     def position_of(edge: compat.Edge) -> int | None:
         if edge in outside:
@@ -295,6 +290,23 @@ def _gradients(
         return position
 
     return graph.outline(real, position_of), []
+
+
+def _spent(
+    needy: list[Tensor], made: results.Results, tracer: Tracer, outside: Container[compat.Edge]
+) -> list[int]:
+    """The outputs whose graphs the call has freed, oldest first. It must be all of them or none."""
+    needy = sorted(needy, key=lambda tensor: compat.sequence_nr(graph.edge(tensor)[0]))
+    edges = list(map(graph.edge, needy))
+    # A whole step often returns its loss's terms. A later pass to those raises.
+    targets = set() if tracer.accumulates else set(edges)
+    states = {graph.is_spent(edge, tracer.passed, outside, targets) for edge in edges}
+    if states == {False}:
+        return []
+    slots = [tracer.recorder.slot_of(tensor) for tensor in needy]
+    if states != {True} or not set(slots) <= set(made.slots):
+        raise Refusal("calls backward and also returns a tensor that still needs a gradient")
+    return [made.slots.index(slot) for slot in slots]
 
 
 def _hooked(state: State) -> frozenset[int]:

@@ -230,18 +230,20 @@ def _is_wanted(edge: Edge) -> bool:
 
 class _Spent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(tensor.detach() for tensor in tensors)
+    def forward(ctx: Any, below: Tensor, tensor: Tensor) -> Tensor:
+        return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> None:
+    def backward(ctx: Any, grad: Tensor) -> None:
         raise RuntimeError(FREED)
 
 
 def spend(outputs: list[Any], positions: list[int]) -> None:
-    """Make those outputs like a loss after its backward pass: in need of a gradient, in vain."""
+    """Make those outputs like a loss after its backward pass: in need of a gradient, in vain.
+
+    Each leads to those before it, so that a pass between two raises and does not give None.
+    """
     with torch.enable_grad():
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-        made = _Spent.apply(anchor, [outputs[position] for position in positions])
-    for position, tensor in zip(positions, made, strict=True):
-        outputs[position] = tensor
+        below = torch.empty(0, device="cpu", requires_grad=True)
+        for position in positions:
+            below = outputs[position] = _Spent.apply(below, outputs[position])

@@ -36,22 +36,27 @@ def nodes(roots: Iterable[Edge], stop: Container[Edge] = ()) -> list[Node]:
     return order[::-1]
 
 
-def is_spent(root: Edge, passed: Container[Node], stop: Container[Edge]) -> bool | None:
-    """True if every backward pass from `root` would meet a freed node, and False if none would.
+def is_spent(
+    root: Edge, passed: Container[Node], stop: Container[Edge], results: Container[Edge]
+) -> bool | None:
+    """True if a pass from `root` to any leaf or result meets a freed node, and False if none does.
 
     Only the `passed` nodes can be freed, and a pass for some leaves spares the ways to the others.
     """
-    barred: set[Node] = set()  # freed, or below one that is
-    is_doubtful = has_open_end = False
+    ends: set[Edge] = set()
+    barred: set[Edge] = set()
+    below: set[Node] = set()  # where those lead
+    is_doubtful = False
     for node in nodes([root], stop):
-        following = successors(node)
-        is_freed = node in barred or (node in passed and compat.is_freed(node))
-        if is_freed:
-            barred.update([node, *(at[0] for at in following)])
-        else:
-            is_doubtful |= is_freed is None
-            has_open_end |= not following or any(at in stop for at in following)
-    if barred and not has_open_end:
+        is_freed = node in below or (node in passed and compat.is_freed(node))
+        is_doubtful |= is_freed is None
+        for at in successors(node):
+            if at in stop or at in results or type(at[0]) is compat.AccumulateGrad:
+                ends.add(at)
+            if is_freed:
+                barred.add(at)
+                below.add(at[0])
+    if barred and ends <= barred:
         return True
     return None if barred or is_doubtful else False
 

@@ -178,7 +178,10 @@ def _set_tensor_field(state: State, tensor: Any, name: str, value: Any) -> None:
     elif name == "requires_grad" and not is_new:
         if value is not tensor.requires_grad:
             raise Refusal("changes `requires_grad` on a tensor from outside")
-    elif not (is_new and name in ("grad", "requires_grad")):
+    elif name == "grad" and is_new:
+        if kinds.is_tensor(value):
+            state.graded[id(tensor)] = tensor
+    elif name != "requires_grad":
         raise Refusal(f"assigns a tensor's `{name}`")
 
 

@@ -6,6 +6,7 @@ always are. All else was made by the call, and needs neither guards nor repeatin
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -67,6 +68,8 @@ class State:
         # Attributes of external objects, and globals, that need no second look: by id and name.
         self.followed: set[tuple[int, Any]] = set()
         self.examined: dict[int, Any] = {}  # by id, large things that need no second look
+        # New tensors whose `.grad` was assigned, by id. Asking a non-leaf for it could warn.
+        self.graded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
