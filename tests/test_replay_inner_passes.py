@@ -164,6 +164,22 @@ def test_a_pass_between_a_whole_steps_results_raises_rather_than_give_none(devic
         torch.autograd.grad(score, features, allow_unused=True)
 
 
+def test_freed_results_that_are_apart_stay_apart(device):
+    def scenario(device):
+        weight = torch.randn(3, device=device, requires_grad=True)
+
+        @paceline.replay
+        def call(x):
+            first, second = (weight * x).sum(), (weight + x).exp().sum()
+            torch.autograd.grad(first + second, weight)
+            return second, first
+
+        calls = (call(torch.randn(3, device=device)) for _ in range(STEPS))
+        return [torch.autograd.grad(*results, allow_unused=True) for results in calls]
+
+    assert compare(scenario, device, "call")[-1] == (None,)
+
+
 def retained(x, weight):
     features = (weight * x).tanh()
     features.square().sum().backward(inputs=[features], retain_graph=True)

@@ -48,7 +48,7 @@ class Recording:
     results: results.Results
     bumped: list[int]  # the inputs whose versions the call raised
     outline: list[Any] | None  # of the results' autograd graph, if there is one to rebuild
-    spent: list[int]  # the outputs whose graphs a backward pass inside the call has freed
+    spent: dict[int, list[int]]  # outputs whose graphs the call has freed, to those below each
     hooked: frozenset[int]  # the inputs that have gradient hooks
     overwritten: set[Hashable]  # places that it read as constants and then changed
     lent: dict[int, int]  # inputs that no guard supplies, to their indices among the loans
@@ -266,11 +266,11 @@ def _bumped(state: State) -> list[int]:
 
 def _gradients(
     real: list[Tensor], made: results.Results, tracer: Tracer
-) -> tuple[list[Any] | None, list[int]]:
+) -> tuple[list[Any] | None, dict[int, list[int]]]:
     inputs = tracer.state.inputs
     needy = [tensor for tensor in real if tensor.requires_grad]
     if not needy:
-        return None, []
+        return None, {}
     outside = {edge: position for position, edge in enumerate(inputs.edges) if edge is not None}
     if tracer.passed and (spent := _spent(needy, made, tracer, outside)):
         return None, spent
@@ -289,24 +289,29 @@ def _gradients(
             raise Refusal("makes a new leaf tensor that needs a gradient")
         return position
 
-    return graph.outline(real, position_of), []
+    return graph.outline(real, position_of), {}
 
 
 def _spent(
     needy: list[Tensor], made: results.Results, tracer: Tracer, outside: Container[compat.Edge]
-) -> list[int]:
-    """The outputs whose graphs the call has freed, oldest first. It must be all of them or none."""
+) -> dict[int, list[int]]:
+    """`Recording.spent`, oldest first. It must be all of the outputs or none."""
     needy = sorted(needy, key=lambda tensor: compat.sequence_nr(graph.edge(tensor)[0]))
     edges = list(map(graph.edge, needy))
     # A whole step often returns its loss's terms. A later pass to those raises.
     targets = set() if tracer.accumulates else set(edges)
     states = {graph.is_spent(edge, tracer.passed, outside, targets) for edge in edges}
     if states == {False}:
-        return []
+        return {}
     slots = [tracer.recorder.slot_of(tensor) for tensor in needy]
     if states != {True} or not set(slots) <= set(made.slots):
         raise Refusal("calls backward and also returns a tensor that still needs a gradient")
-    return [made.slots.index(slot) for slot in slots]
+    outputs = {made.slots.index(slot): edge for slot, edge in zip(slots, edges, strict=True)}
+    spent = {}
+    for index, edge in outputs.items():
+        below = {at for node in graph.nodes([edge], outside) for at in graph.successors(node)}
+        spent[index] = [other for other, at in outputs.items() if at in below]
+    return spent
 
 
 def _hooked(state: State) -> frozenset[int]:

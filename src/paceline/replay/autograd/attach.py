@@ -230,7 +230,7 @@ def _is_wanted(edge: Edge) -> bool:
 
 class _Spent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, below: Tensor, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, *below: Tensor) -> Tensor:
         return tensor.detach()
 
     @staticmethod
@@ -238,12 +238,9 @@ class _Spent(torch.autograd.Function):
         raise RuntimeError(FREED)
 
 
-def spend(outputs: list[Any], positions: list[int]) -> None:
-    """Make those outputs like a loss after its backward pass: in need of a gradient, in vain.
-
-    Each leads to those before it, so that a pass between two raises and does not give None.
-    """
+def spend(outputs: list[Any], spent: dict[int, list[int]]) -> None:
+    """Make those outputs like a loss after its backward pass: in need of a gradient, in vain."""
     with torch.enable_grad():
-        below = torch.empty(0, device="cpu", requires_grad=True)
-        for position in positions:
-            below = outputs[position] = _Spent.apply(below, outputs[position])
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        for index, below in spent.items():
+            outputs[index] = _Spent.apply(outputs[index], anchor, *(outputs[i] for i in below))
