@@ -15,8 +15,14 @@ BUSY_CYCLES = 100_000_000  # some 50 ms, which outlasts the host's part of a for
 
 
 @pytest.fixture(autouse=True)
-def small_groups(monkeypatch):
+def worth_allocating_ahead(monkeypatch):
     monkeypatch.setattr(copies, "MANY", 5)
+    find_the_gpu(monkeypatch, is_idle=True)
+
+
+def find_the_gpu(monkeypatch, is_idle):
+    """Whether the loss's own kernels have ended by then would depend on who else uses the card."""
+    monkeypatch.setattr(torch.cuda.Stream, "query", lambda stream: is_idle)
 
 
 @pytest.fixture
@@ -103,7 +109,7 @@ def test_nothing_is_allocated_ahead_in_vain(allocated, monkeypatch, reason):
     if reason == "too large":
         monkeypatch.setattr(runner, "_MOST_AHEAD", 100)
     else:
-        monkeypatch.setattr(torch.cuda.Stream, "query", lambda stream: False)
+        find_the_gpu(monkeypatch, is_idle=False)
     compare(training(), "cuda", "Sequential")
     assert not allocated
 
