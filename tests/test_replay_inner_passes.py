@@ -219,13 +219,13 @@ def test_a_new_tensor_keeps_its_grad(device, make, is_stored):
     assert "has a `.grad`" in entry("call").reason
 
 
-def test_a_grad_that_is_cleared_again_does_not_stand_in_the_way(device):
+def test_a_grad_that_is_gone_by_the_end_does_not_stand_in_the_way(device):
     def scenario(device):
         weight = torch.randn(3, device=device, requires_grad=True)
 
         @paceline.replay
         def call(x):
-            x = attacked(x, weight)
+            x = attacked(assigned(x, weight).grad, weight)
             x.add_(x.grad.sign())
             x.grad = None
             return x

@@ -117,7 +117,8 @@ class _Writer:
             slot = self._recorder.slot_of(item)
             if slot in self._inputs:
                 return self._of_slot(slot)
-            may_ask = item.is_leaf or id(item) in state.graded
+            graded = state.graded.get(id(item))
+            may_ask = item.is_leaf or (graded is not None and graded() is item)
             if item.retains_grad or (may_ask and item.grad is not None):
                 raise Refusal("returns or stores a new tensor that has a `.grad`", where)
             named = {name: self.add(part, where) for name, part in vars(item).items()}

@@ -180,7 +180,7 @@ def _set_tensor_field(state: State, tensor: Any, name: str, value: Any) -> None:
             raise Refusal("changes `requires_grad` on a tensor from outside")
     elif name == "grad" and is_new:
         if kinds.is_tensor(value):
-            state.graded[id(tensor)] = tensor
+            state.graded[id(tensor)] = weakref.ref(tensor)
     elif name != "requires_grad":
         raise Refusal(f"assigns a tensor's `{name}`")
 

@@ -69,7 +69,7 @@ class State:
         self.followed: set[tuple[int, Any]] = set()
         self.examined: dict[int, Any] = {}  # by id, large things that need no second look
         # New tensors whose `.grad` was assigned, by id. Asking a non-leaf for it could warn.
-        self.graded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.graded: dict[int, weakref.ref[Any]] = {}  # a callback would be traced as the script's
         self.variable_depths: dict[int, int] = {}  # context variables' sets less their resets
         self.where: Callable[[], Where | None] = lambda: None
         self._root = root
