@@ -93,7 +93,13 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-storage_id: Callable[[Tensor], int] = _C._storage_address
+storage_id: Callable[[Tensor], int] = _C._storage_address  # that of its C++ `StorageImpl`
+impl_address: Callable[[Tensor], int] = attrgetter("_cdata")  # that of its `TensorImpl`
+is_view = TensorBase._is_view
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    return _C._dispatch_keys(tensor).raw_repr()  # type: ignore[no-any-return]
 
 
 def reserve_storage_id(tensor: Tensor) -> object:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.replay import compat, kinds, overlap, places
+from paceline.replay.fixed import Fixed
 from paceline.replay.reads import Reads
 from paceline.replay.refusal import Refusal, Where
 from paceline.replay.signature import Arguments, alignment, argument_token, is_data
@@ -52,12 +53,10 @@ class Guards:
         self._fetched_at = [fetched.position for fetched in sources.fetched]
         self._fetched_types = [fetched.cls for fetched in sources.fetched]
 
-        self._known = list(sources.known.values())
-        self._known_ids = frozenset(map(id, self._known))
-        self._known_hold = compat.metadata_check(self._known)
-        self._fixed = [sources.known[position] for position in sources.fixed]
-        self._addresses = list(map(Tensor.data_ptr, self._fixed))
-        self._storages = [tensor.untyped_storage() for tensor in self._fixed]  # keeps them unique
+        self._known_ids = frozenset(map(id, sources.known.values()))
+        in_place = [sources.known[position] for position in sources.fixed]
+        self._fixed = Fixed(in_place)
+        self._storages = [tensor.untyped_storage() for tensor in in_place]  # keeps them unique
 
         fixed = set(sources.fixed)
         self.arguments = sources.arguments  # how many of the first inputs are
@@ -75,7 +74,7 @@ class Guards:
         written = set(tape.written)
         self._writes = bool(written)
         self._loose_written = [position in written for position in self.loose]
-        self._fixed_storages = frozenset(map(compat.storage_id, self._fixed))
+        self._fixed_storages = frozenset(map(compat.storage_id, in_place))
         self._written_storages = frozenset(compat.storage_id(items[p]) for p in written & fixed)
         if not self._are_separate(items):
             raise Refusal("changes a tensor that shares memory with another that it is given")
@@ -119,12 +118,10 @@ class Guards:
                 miss.note(name_of(read.place), read.where)
         if miss.other or miss.changing:
             return []
-        addresses = list(map(Tensor.data_ptr, self._fixed))
-        if not self._known_hold(*self._known):
+        if (moved := self._fixed.moved()) is None:
             miss.note("a tensor's shape, type or `requires_grad`")
-        elif addresses != self._addresses:
-            moved = map(operator.ne, addresses, self._addresses)
-            miss.changing.update(map(address_token, itertools.compress(self._fixed, moved)))
+        else:
+            miss.changing.update(map(address_token, moved))
         inputs = self._gather(arguments, miss)
         if not miss.other:
             self._check_loose(inputs, miss)

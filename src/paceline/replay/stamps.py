@@ -21,24 +21,37 @@ TYPE_OFFSET = 8  # PyObject.ob_type
 
 
 def word(obj: Any, offset: int) -> int:
-    return ctypes.c_uint64.from_address(id(obj) + offset).value
+    return word_at(id(obj) + offset)
 
 
-class Stamps:
-    """One word of each of some objects, which this keeps alive. Nothing else is ever read."""
+def word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
 
-    def __init__(self, words: Sequence[tuple[Any, int]]) -> None:
-        self._alive = [obj for obj, _ in words]
-        addresses = np.array([id(obj) + offset for obj, offset in words], dtype=np.int64)
+
+class Words:
+    """The words at an array of addresses. Nothing between them is ever read."""
+
+    def __init__(self, addresses: Any) -> None:
         first = int(addresses.min())
         self._indices = (addresses - first) // WORD
         span: Any = ctypes.c_uint64 * (int(self._indices.max()) + 1)
         self._memory = np.frombuffer(span.from_address(first), dtype=np.uint64)
+
+    def read(self) -> Any:
+        return self._memory.take(self._indices)
+
+
+class Stamps:
+    """One word of each of some objects, which this keeps alive."""
+
+    def __init__(self, words: Sequence[tuple[Any, int]]) -> None:
+        self._alive = [obj for obj, _ in words]
+        self._words = Words(np.array([id(obj) + offset for obj, offset in words], dtype=np.int64))
         self._seen = np.zeros(len(words), dtype=np.uint64)  # so at first all count as changed
 
     def changed(self) -> tuple[list[int], Any]:
         """The positions whose word differs from the accepted one, and what to `accept`."""
-        now = self._memory.take(self._indices)
+        now = self._words.read()
         return (now != self._seen).nonzero()[0].tolist(), now
 
     def accept(self, now: Any) -> None:

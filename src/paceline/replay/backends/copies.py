@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat
+from paceline.replay.garbage import no_collection
 from paceline.replay.signature import misalignment
 
 MANY = 512  # tensors, which take the host a millisecond or two to allocate
@@ -80,6 +81,7 @@ class Port:
         for position, tensor in self._odd.items():
             copy(outside[position], tensor)
 
+    @no_collection()  # each would age the tensors made so far, and bring a full collection nearer
     def allocate_until(self, is_time_up: Callable[[], bool]) -> None:
         """Do some of the next `clone_into`'s work now. Both must run on one stream."""
         for _, tensors in self._groups[len(self._blanks) :]:
