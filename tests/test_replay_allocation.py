@@ -1,5 +1,6 @@
 """A model's many gradients are allocated while the script waits for its forward pass."""
 
+import gc
 import itertools
 
 import pytest
@@ -65,6 +66,15 @@ def test_clones_are_new_and_current_however_many_were_allocated_ahead(device, gr
         for index, (clone, tensor) in enumerate(zip(clones, inside, strict=True)):
             expected = torch.full_like(tensor, 100 * run + index)
             torch.testing.assert_close(clone, expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_no_collection_ages_the_tensors_while_they_are_allocated():
+    port = copies.Port({index: torch.zeros(2) for index in range(2 * gc.get_threshold()[0])})
+    counts = []
+    port.allocate_until(lambda: counts.append([each["collections"] for each in gc.get_stats()]))
+    assert len(counts) == len(port._blanks) > 1
+    assert counts[0] == counts[-1]
+    assert gc.isenabled()
 
 
 def training(streams=(None,), passes=1):
