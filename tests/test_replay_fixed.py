@@ -217,6 +217,8 @@ def test_training_equals_plain_pythons_after_a_late_change(device, name):
                 model.zero_grad()
                 kept.append(ACTIONS[name](model[1].weight))
 
-        return train(model, device, before), [k for k in kept if k is not None]
+        # On a GPU, PyTorch's foreach kernels write through a lazy clone without copying it.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, foreach=False)
+        return train(model, device, before, optimizer=optimizer), [k for k in kept if k is not None]
 
     compare(scenario, device, "Sequential")

@@ -38,6 +38,23 @@ def test_a_slower_replay_is_dropped_with_its_times(clock, plain_ms):
     assert f"{plain_ms + 1}.00 ms against {plain_ms}.00 ms" in entry("Net").reason
 
 
+def test_the_first_visit_to_many_tensors_counts_against_neither_side(clock, monkeypatch):
+    bind, is_cold = recording.Recording.bind, [True]
+
+    def visiting(made, arguments):
+        clock.now += 0.005 * is_cold[0]
+        is_cold[0] = False
+        return bind(made, arguments)
+
+    def scenario(device):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(40)))
+        return train(model, device, lambda step: is_cold.__setitem__(0, True), steps=30)
+
+    monkeypatch.setattr(recording.Recording, "bind", visiting)
+    compare(scenario, "cpu", "Sequential", mode="auto")
+    assert (entry("Sequential").plain_ms, entry("Sequential").replay_ms) == pytest.approx((4, 1))
+
+
 @pytest.mark.parametrize("part", ["forward", "backward"])
 @pytest.mark.parametrize("plain_ms", [4, 400])
 def test_one_stall_does_not_cost_a_replay_its_place(clock, monkeypatch, part, plain_ms):

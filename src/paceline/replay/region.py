@@ -16,13 +16,14 @@ from paceline.replay.ledger import Entry
 from paceline.replay.recording import Recording
 from paceline.replay.refusal import Refusal, Where, warn
 from paceline.replay.signature import Arguments
-from paceline.replay.timing import Sample, Verdict
+from paceline.replay.timing import Contest, Sample, Verdict
 from paceline.replay.tracks import TOO_VARIED, Track, Tracks
 from paceline.replay.variant import Variant
 
 _FEWEST_OPS = 6  # a replay's own cost is about that of this many operations
 _SETTLED = 4  # matching calls after which an earlier refusal is history
 _LONGEST_CONTEST = 64  # calls, after which replays are timed whatever backend they get
+_MANY_INPUTS = 64  # with fewer, a second pass of the guards is quicker mostly for their own sake
 
 
 class Caller(Protocol):
@@ -49,6 +50,17 @@ class _Mistaken:
     """In place of a call's result: the variant guessed wrongly, and has changed nothing."""
 
     refusal: Refusal
+
+
+def _begin_sample(variant: Variant, contest: Contest, arguments: Arguments) -> Sample:
+    """A call as written is timed after its guards, and so a replay gets the same head start.
+
+    The first to visit many tensors waits for memory, and makes a Python object for each `.grad`.
+    """
+    if len(variant.recording.tape.inputs) > _MANY_INPUTS and not contest.needs_plain():
+        with compat.no_function_modes():
+            variant.recording.bind(arguments)
+    return contest.begin()
 
 
 class Region:
@@ -86,7 +98,7 @@ class Region:
         call = Call(caller, arguments, self._tracks.visit(caller.root, arguments))
         first_miss = None
         for variant in tuple(call.track.variants):
-            sample = variant.contest.begin() if variant.contest else None
+            sample = _begin_sample(variant, variant.contest, arguments) if variant.contest else None
             with compat.no_function_modes():
                 inputs = variant.recording.bind(arguments)
             if not isinstance(inputs, Miss):
