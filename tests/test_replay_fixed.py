@@ -77,6 +77,8 @@ AT_TIMES = {
     "given a history": lambda tensor: tensor.add_(weight(tensor.device)),
     "its base given a history": lambda tensor: tensor._base.add_(weight(tensor.device)),
     "its base flipped": lambda tensor: tensor._base.requires_grad_(),
+    "other grad_dtype": lambda tensor: setattr(tensor, "grad_dtype", torch.float64),
+    "any grad_dtype": lambda tensor: setattr(tensor, "grad_dtype", None),
     "other offset": rebind(lambda data: data[1:]),
     "shared": torch.Tensor.share_memory_,
     "swapped": swap,

@@ -359,3 +359,16 @@ def test_data_rebound_between_forward_and_backward(device, make):
         return x.grad
 
     compare(repeated(step, lambda: nn.Sequential(nn.LayerNorm(4), make())), device, "Sequential")
+
+
+def test_a_backward_kernel_that_fails_raises_pytorchs_error(device):
+    def scenario(device):
+        model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)).to(device)
+        train(model, device)
+        loss = model(batch(device)).square().sum()
+        model[1].float()
+        with pytest.raises(RuntimeError, match="expected scalar type") as raised:
+            loss.backward()
+        return type(raised.value)
+
+    compare(scenario, device, "Sequential")

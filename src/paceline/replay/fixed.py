@@ -9,6 +9,7 @@ from paceline.replay import compat, tensor_stamps
 
 _FEW = 128  # tensors, for which stamps would save little
 _PAUSE = 16  # checks between two makings of stamps, each of which costs as much as a few
+_grad_dtype = operator.attrgetter("grad_dtype")
 
 
 class Fixed:
@@ -18,7 +19,7 @@ class Fixed:
         self._wait = 0
 
     def moved(self) -> list[Tensor] | None:
-        """Those at other addresses. None if any has another shape, type or `requires_grad`."""
+        """Those at other addresses. None if any has another shape, type or kind of gradient."""
         self._wait -= 1
         if self._stamps is not None and self._stamps.hold() and self._unstamped.moved() == []:
             return []
@@ -48,9 +49,13 @@ class _Asked:
         self.tensors = tensors
         self._are_alike = compat.metadata_check(tensors)
         self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._trained = [tensor for tensor in tensors if tensor.requires_grad]
+        self._grad_dtypes = list(map(_grad_dtype, self._trained))
 
     def moved(self) -> list[Tensor] | None:
         if not self._are_alike(*self.tensors):
+            return None
+        if list(map(_grad_dtype, self._trained)) != self._grad_dtypes:
             return None
         addresses = list(map(Tensor.data_ptr, self.tensors))
         if addresses == self._addresses:

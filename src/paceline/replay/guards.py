@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paceline.replay import compat, kinds, overlap, places
@@ -36,6 +37,11 @@ def name_of(place: places.Place) -> str:
     if key == "cell_contents":
         return "a variable of an enclosing function"
     return f"`{key}`" if isinstance(key, str) else f"a {type(place.args[0]).__name__}"
+
+
+def grad_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autograd casts each term of its gradient to. Only a leaf can choose."""
+    return tensor.grad_dtype if tensor.is_leaf else tensor.dtype
 
 
 class Guards:
@@ -70,6 +76,8 @@ class Guards:
         self._alignments = list(map(alignment, moving))
         self._needs_gradient = [tensor.requires_grad for tensor in moving]  # the others are leaves
         self._moving_form = self._forms(moving)
+        self._trained = [position for position in self.loose if items[position].requires_grad]
+        self._grad_dtypes = [grad_dtype(items[position]) for position in self._trained]
 
         written = set(tape.written)
         self._writes = bool(written)
@@ -119,7 +127,7 @@ class Guards:
         if miss.other or miss.changing:
             return []
         if (moved := self._fixed.moved()) is None:
-            miss.note("a tensor's shape, type or `requires_grad`")
+            miss.note("a tensor's shape, type, `requires_grad` or `grad_dtype`")
         else:
             miss.changing.update(map(address_token, moved))
         inputs = self._gather(arguments, miss)
@@ -146,6 +154,8 @@ class Guards:
         moving = [inputs[position] for position in self._moving]
         if not self._moving_hold(*moving) or self._forms(moving) != self._moving_form:
             miss.note("a stored tensor's shape or type")
+        elif [grad_dtype(inputs[position]) for position in self._trained] != self._grad_dtypes:
+            miss.note("a tensor's `grad_dtype`")
         passing = set(map(id, map(inputs.__getitem__, self._passing)))
         if (
             len(passing) < len(self._passing)

@@ -25,7 +25,7 @@ from paceline.replay import (
 )
 from paceline.replay.autograd import graph
 from paceline.replay.garbage import no_collection
-from paceline.replay.guards import Guards, Miss, name_of
+from paceline.replay.guards import Guards, Miss, grad_dtype, name_of
 from paceline.replay.loans import Loans
 from paceline.replay.recorder import Recorder
 from paceline.replay.refusal import Refusal, internal
@@ -287,6 +287,8 @@ def _gradients(
         position = inputs.position(edge[0].variable)
         if position is None:
             raise Refusal("makes a new leaf tensor that needs a gradient")
+        if grad_dtype(edge[0].variable) != edge[0].variable.dtype:  # a template would round to it
+            raise Refusal("needs the gradient of a tensor whose `grad_dtype` is not its type")
         return position
 
     return graph.outline(real, position_of), {}

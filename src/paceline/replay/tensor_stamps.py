@@ -94,14 +94,18 @@ def _search() -> Layout:
     def flip() -> None:
         tensor.requires_grad_(not tensor.requires_grad)
 
+    def recast() -> None:
+        tensor.grad_dtype = torch.float16 if tensor.grad_dtype is torch.float64 else torch.float64
+
     flag = next(at for at in _SEARCHED if _changed(autograd, [at], flip))
+    cast = next(at for at in _SEARCHED if _changed(autograd, [at], recast))
     tensor.requires_grad_(False)
     history = _changed(autograd, range(0, flag, WORD), lambda: _add_weight(tensor))
     return Layout(
         [stamps.TYPE_OFFSET, _offset(id(tensor), impl)],
         fields,
         list(range(_PAST_COUNTS, flags + WORD, WORD)),
-        [0, *history, flag],
+        [0, *history, flag, cast],
         to_autograd,
     )
 
@@ -137,5 +141,7 @@ def _changes() -> Iterator[Callable[[Tensor], Any]]:
     yield lambda tensor: setattr(tensor, "data", tensor.clone())
     yield lambda tensor: setattr(tensor, "data", tensor.view(torch.int32))
     yield lambda tensor: (storage := tensor.untyped_storage()).resize_(storage.nbytes())
+    yield lambda tensor: setattr(tensor, "grad_dtype", torch.float64)
+    yield lambda tensor: setattr(tensor, "grad_dtype", None)
     yield Tensor.requires_grad_
     yield _add_weight

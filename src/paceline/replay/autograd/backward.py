@@ -19,6 +19,7 @@ from paceline.replay.autograd.batching import Differentiate, Grads
 from paceline.replay.autograd.feed import Feed
 from paceline.replay.autograd.saved import Call, Order, Visible
 from paceline.replay.autograd.template import Saved, Segment, Template
+from paceline.replay.backends import loop
 from paceline.replay.backends.runner import Kept, Runner
 from paceline.replay.garbage import no_collection
 from paceline.replay.recorder import Recorder
@@ -95,9 +96,12 @@ def _replay(known: _Pass, call: Call, given: list[Tensor], whole: bool) -> tuple
     begun = call.sample.start() if call.sample else 0.0
     try:
         ran = known.runner.run(items, resident, key)
-    except Refusal as refusal:  # the capture failed, and nothing has run
+    except Refusal as refusal:  # the capture or an operation failed, and nothing has changed
         call.news.faults.append(refusal.detached())
-        ran = known.runner.run(items, None)
+        try:
+            ran = known.runner.run(items, None)
+        except loop.Untouched as failed:  # the script may be ready for PyTorch's own error
+            raise failed.__cause__ or failed from None
     call.news.note(known.runner, ran)
     call.news.last_pass = known.runner
     if call.sample is not None:
