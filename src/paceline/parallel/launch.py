@@ -43,7 +43,7 @@ class Launcher(Variant):
         for member in self._members:
             member.share_news(self)
         self.is_ready = False
-        # Graphs that run at once on one GPU would read one and the same random state.
+        # Graphs that draw take turns on a GPU, so streams of their own would gain nothing.
         self._overlaps = not any(made.tape.generators for made in lineup.members)
 
     def replay(

@@ -47,7 +47,7 @@ def capture(
     plan: Plan | None,
 ) -> Program:
     """Nothing runs, so no state changes. A `plan` is one for this very tape."""
-    program = Program()
+    program = Program(draws_on=pool.device if tape.generators else None)
     lanes = streams.Streams(plan, pool.device) if plan else None
     with _recording_graphs(pool, program, lanes) as graphs:
         builder = _Builder(tape, program, graphs, on_host)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat
-from paceline.replay.backends import copies, pools
+from paceline.replay.backends import copies, draws, pools
 from paceline.replay.backends.copies import Port
 from paceline.replay.tape import Op
 
@@ -73,8 +73,15 @@ class Program:
     lent: set[int] = field(default_factory=set)  # the kept tensors that stay in the pool
     origin: Origin | None = None
     seconds: float = 0.0  # that capturing it again would take
+    draws_on: int | None = None  # its GPU, if it may draw random numbers
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.draws_on is None:
+            return self._launch(inputs)
+        with draws.in_turn(self.draws_on):
+            return self._launch(inputs)
+
+    def _launch(self, inputs: Sequence[Any]) -> list[Any]:
         self.staged.fill(inputs)
         env = dict(self.constants)
         for slot, position in self.host_inputs:
