@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.replay import kinds, places, stamps
+from paceline.replay.trace import frames
 from paceline.replay.trace.state import Read
 
 _MANAGED_DICT = 1 << 4 if sys.version_info >= (3, 11) else 0  # among a class's flags
-_BEFORE = 4 * stamps.WORD  # what CPython keeps in front of an instance of such a class
+_BEFORE = 4 * frames.WORD  # what CPython keeps in front of an instance of such a class
 
 
 def word_of(read: Read) -> tuple[int, int] | None:
@@ -80,7 +81,7 @@ def _probe(obj: Any, content: Callable[[], int], change: Callable[[], Any]) -> i
     """The one word that has the content both before and after the change."""
     cls = type(obj)
     start = -_BEFORE if cls.__flags__ & _MANAGED_DICT else 0
-    offsets = range(start, cls.__basicsize__, stamps.WORD)
+    offsets = range(start, cls.__basicsize__, frames.WORD)
     before = content()
     offsets_before = [offset for offset in offsets if stamps.word(obj, offset) == before]
     change()

@@ -14,18 +14,14 @@ from typing import Any
 import numpy as np
 
 from paceline.replay.trace import frames
+from paceline.replay.trace.frames import WORD, word_at
 
-WORD = 8
 VERSION_OFFSET = 24  # PyDictObject.ma_version_tag
 TYPE_OFFSET = 8  # PyObject.ob_type
 
 
 def word(obj: Any, offset: int) -> int:
     return word_at(id(obj) + offset)
-
-
-def word_at(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
 
 
 class Words:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, stamps
-from paceline.replay.stamps import WORD, word_at
 from paceline.replay.trace import frames
+from paceline.replay.trace.frames import WORD, word_at
 
 _INLINE_DIMS = 5  # further sizes and strides lie outside the `TensorImpl`
 _PAST_COUNTS = 2 * WORD  # a C++ object's class and its reference counts come first

@@ -19,7 +19,7 @@ from paceline.replay.trace import events
 VERSION = sys.version_info[:2]
 NULL: Any = object()  # an empty stack entry
 
-_WORD = 8
+WORD = 8
 _FRAME_DATA = 24  # PyFrameObject.f_frame, from 3.11
 _LOCALS = 80 if VERSION >= (3, 14) else 72  # _PyInterpreterFrame.localsplus
 _TOP = 64  # _PyInterpreterFrame.stacktop (3.11) or .stackpointer (3.14)
@@ -98,10 +98,10 @@ class Frame:
         self._locals = local_count
         self._depth: Any
         if VERSION == (3, 10):
-            self._base = _word(id(frame) + _OLD_STACK) - local_count * _WORD
+            self._base = word_at(id(frame) + _OLD_STACK) - local_count * WORD
             self._depth = ctypes.c_int.from_address(id(frame) + _OLD_DEPTH)
         else:
-            data = _word(id(frame) + _FRAME_DATA)
+            data = word_at(id(frame) + _FRAME_DATA)
             self._base = data + _LOCALS
             self._depth = (ctypes.c_size_t if _TAG else ctypes.c_int).from_address(data + _TOP)
         self._words = _Words.from_address(self._base)
@@ -115,7 +115,7 @@ class Frame:
             return self._locals + static_depth
         depth: int = self._depth.value
         if _TAG:
-            return (depth - self._base) // _WORD
+            return (depth - self._base) // WORD
         return depth if VERSION == (3, 11) else self._locals + depth
 
     def address(self, index: int) -> int:
@@ -139,7 +139,7 @@ _Words = ctypes.c_size_t * (1 << 24)
 _Objects = ctypes.py_object * (1 << 24)
 
 
-def _word(address: int) -> int:
+def word_at(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
@@ -183,7 +183,7 @@ def supported() -> bool:
     if (
         sys.implementation.name != "cpython"
         or not (3, 10) <= VERSION <= (3, 14)
-        or ctypes.sizeof(ctypes.c_void_p) != _WORD
+        or ctypes.sizeof(ctypes.c_void_p) != WORD
         or sysconfig.get_config_var("Py_GIL_DISABLED")
         or hasattr(sys, "getobjects")  # a debug build, with larger object headers
     ):
