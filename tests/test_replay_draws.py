@@ -1,4 +1,4 @@
-"""Graphs that draw random numbers on different streams of the script get plain Python's numbers."""
+"""Graphs that draw get plain Python's numbers, whatever the script's streams and generators do."""
 
 import collections
 import contextlib
@@ -9,18 +9,30 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from replaying import STEPS, compare
+from replaying import STEPS, Net, batch, compare, enabled
 from torch import nn
 
 from paceline.replay import compat
-from paceline.replay.backends import capture, draws
+from paceline.replay.backends import capture, draws, loop, pools
+from paceline.replay.backends.runner import Runner
 from paceline.replay.tape import Op, Tape
 
 aten = torch.ops.aten
 
 
+def tape_of(is_random):
+    func = aten.rand.default if is_random else aten.ones.default
+    return Tape((), (Op(func, ([2],), is_random=is_random),), (), ())
+
+
 class Event:
     after = frozenset()
+
+    def __init__(self, ended):
+        self._ended = ended
+
+    def synchronize(self):
+        self._ended |= self.after
 
 
 class Stream:
@@ -41,11 +53,11 @@ class Cards:
 
     def __init__(self, patch):
         self.waited = []
+        self.ended = set()  # the launches that the host has waited for
         self._streams = collections.defaultdict(Stream)
         self._current = 0
-        patch.setattr(torch.cuda, "Event", Event)
         patch.setattr(torch.cuda, "current_stream", self._stream)
-        patch.setattr(draws, "_last_turn", functools.cache(draws._last_turn.__wrapped__))
+        patch.setattr(draws, "_last_turns", collections.defaultdict(lambda: Event(self.ended)))
         patch.setattr(capture, "_recording_graphs", lambda *args: contextlib.nullcontext())
         patch.setattr(capture._Builder, "build", lambda *args: None)
         patch.setattr(compat, "pool_is_unallocated", lambda *args: True)
@@ -60,8 +72,7 @@ class Cards:
             if fails:
                 raise OverflowError
 
-        func = aten.rand.default if is_random else aten.ones.default
-        tape = Tape((), (Op(func, ([2],), is_random=is_random),), (), ())
+        tape = tape_of(is_random)
         pool = types.SimpleNamespace(device=device, handle=None)
         program = capture.capture(tape, capture.Outputs(0, False, ()), [], [], pool, set(), None)
         program.steps.append(types.SimpleNamespace(replay=replay))
@@ -100,6 +111,62 @@ def test_other_graphs_still_overlap(monkeypatch, launches):
     assert cards.waited == [set(), set()]
 
 
+@pytest.mark.parametrize(("is_ours", "ended"), [(False, {0, 1, 2}), (True, set())])
+def test_the_scripts_capture_begins_once_nothing_draws(monkeypatch, is_ours, ended):
+    cards, seen = Cards(monkeypatch), []
+    monkeypatch.setattr(pools, "script_has_graphs", False)
+    monkeypatch.setattr(pools, "look_for_script_graphs", lambda: None)
+    monkeypatch.setattr(pools, "capturing", is_ours)
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "capture_begin", lambda graph: seen.append(set(cards.ended))
+    )
+    for device, stream in [(0, 0), (0, 1), (1, 0)]:
+        cards.launch(device, stream, True)
+    with enabled():
+        torch.cuda.CUDAGraph.capture_begin(None)
+    assert seen == [ended]
+
+
+class Generator:
+    """As CUDA's: a handle on a state that others may share, with a mark of its own for RNNs."""
+
+    def __init__(self, state):
+        self.state, self.reseeds_rnns = state, False
+
+    def graphsafe_get_state(self):
+        return Generator(self.state)
+
+    def get_offset(self):
+        return self.state["offset"]
+
+    def set_offset(self, offset):
+        assert offset % 4 == 0
+        self.state["offset"], self.reseeds_rnns = offset, True
+
+
+@pytest.mark.parametrize("is_random", [True, False])
+@pytest.mark.parametrize("offset", [8, 12, 0], ids=["a-clone", "ahead", "behind"])
+def test_a_graph_draws_only_from_the_state_that_it_was_captured_with(
+    monkeypatch, offset, is_random
+):
+    first, other = {"offset": 8}, {"offset": offset}
+    generator = Generator(first)
+    program = types.SimpleNamespace(run=lambda inputs: [], resident=[], origin=None)
+    stream = types.SimpleNamespace(device=0, find=lambda *args: (None, program))
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    monkeypatch.setattr(draws, "_first_state", functools.cache(draws._first_state.__wrapped__))
+    monkeypatch.setattr(pools, "Lease", lambda pool: None)
+    monkeypatch.setattr(loop, "run", lambda tape, inputs: [])
+    runner, in_graph = Runner(tape_of(is_random)), []
+    for state in (first, other, first, other, other, first):
+        generator.state = state
+        in_graph.append(runner._graph([], [], stream, None).in_graph)
+    away = not is_random
+    assert in_graph == [True, away, True, away, away, True]
+    assert (first, other) == ({"offset": 8}, {"offset": offset})
+    assert not generator.reseeds_rnns
+
+
 class Teacher(nn.Module):
     """Draws only after milliseconds of work, by when the host has launched the student."""
 
@@ -135,3 +202,44 @@ def test_two_models_with_dropout_on_two_streams(on_side):
         return student, seen
 
     compare(scenario, "cuda", ["Teacher", "Sequential"])
+
+
+@pytest.mark.gpu
+def test_a_capture_that_the_script_begins_without_waiting(monkeypatch):
+    def scenario(device):
+        monkeypatch.setattr(pools, "script_has_graphs", False)
+        teacher, x = Teacher().to(device), torch.randn(2048, 2048, device=device)
+        graph, side, count = torch.cuda.CUDAGraph(), torch.cuda.Stream(), x.new_zeros(1)
+        with torch.no_grad():
+            seen = [teacher(x) for _ in range(STEPS)]
+        with torch.cuda.stream(side):
+            graph.capture_begin()
+            count += 1
+            graph.capture_end()
+        torch.cuda.synchronize()
+        return seen
+
+    compare(scenario, "cuda", "Teacher")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reseeds", [False, True], ids=["a-clone", "another-seed"])
+def test_a_script_that_swaps_the_generators_state(reseeds):
+    def scenario(device):
+        model, seen = Net(lambda self, h: torch.dropout(h, 0.5, True)).to(device), []
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        first = generator.graphsafe_get_state()
+        for step in range(STEPS):
+            other = generator.clone_state()
+            if reseeds:
+                other.manual_seed(step)
+            generator.graphsafe_set_state(other if step in (9, 10, 12) else first)
+            try:
+                result = model(batch(device))
+            finally:
+                generator.graphsafe_set_state(first)
+            result.square().sum().backward()
+            seen.append((result.detach(), first.get_offset(), other.get_offset()))
+        return model, seen
+
+    compare(scenario, "cuda", "Net")

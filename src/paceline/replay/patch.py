@@ -26,7 +26,7 @@ from paceline.replay import (
     skipping,
 )
 from paceline.replay import settings as installed
-from paceline.replay.backends import eviction, pools
+from paceline.replay.backends import draws, eviction, pools
 from paceline.replay.engine import ENGINE
 from paceline.replay.finding import survey
 from paceline.replay.finding.finder import FINDER
@@ -160,13 +160,18 @@ def _patch_data_parallel() -> None:
 
 
 def _watch_for_graphs() -> None:
-    """Capturing clears cuBLAS workspaces, which graphs other than Paceline's may be using."""
+    """Capturing clears cuBLAS workspaces, which graphs other than Paceline's may be using.
+
+    So Paceline launches none once the script captures. Those still running must not see it begin.
+    """
     pools.look_for_script_graphs()
     original = torch.cuda.CUDAGraph.capture_begin
 
     @functools.wraps(original)
     def capture_begin(*args: Any, **kwargs: Any) -> None:
-        pools.script_has_graphs |= not pools.capturing
+        if not pools.capturing and not pools.script_has_graphs:
+            pools.script_has_graphs = True
+            draws.finish_turns()
         original(*args, **kwargs)
 
     _undo.replace(torch.cuda.CUDAGraph, "capture_begin", capture_begin)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.replay import compat, settings
-from paceline.replay.backends import capture, copies, eviction, loop, pools
+from paceline.replay.backends import capture, copies, draws, eviction, loop, pools
 from paceline.replay.backends.program import Origin, Program
 from paceline.replay.lanes.choice import Choice
 from paceline.replay.refusal import Refusal, first_line
@@ -167,6 +167,8 @@ class Runner:
     def _graph(
         self, inputs: Sequence[Any], resident: Sequence[bool], stream: pools.Stream, key: Hashable
     ) -> Ran:
+        if self.tape.generators and draws.state_is_swapped(stream.device):
+            return self._loop(inputs, True)
         key = addresses(inputs, resident) if key is None else key
         found = stream.find(self, key, self._leases or self._borrows)
         is_steady, setup = found is not None, 0.0
