@@ -596,6 +596,9 @@ _NOTHING = contextlib.nullcontext()
 
 is_bad_fork = torch.cuda._is_in_bad_fork  # of a process that had used CUDA
 
+# Behind `torch.cuda.synchronize`, which a CPU build lacks, and `torch.accelerator.synchronize`.
+DEVICE_WAITS = ((_C, "_cuda_synchronize"), (_C, "_accelerator_synchronizeDevice"))
+
 
 def current_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]

@@ -24,6 +24,7 @@ from paceline.replay import (
     sharding,
     signals,
     skipping,
+    waits,
 )
 from paceline.replay import settings as installed
 from paceline.replay.backends import draws, eviction, pools
@@ -64,6 +65,7 @@ def install(settings: Settings, takes_all: bool = True) -> None:
         _undo.replace(torch.cuda, "empty_cache", _empty_cache)
         _undo.wrap_steps(lambda step: closures.taken_out(step, routed("optimizer", step)))
         handlers.install(_undo)
+        waits.install(_undo)
         _patch_data_parallel()
         _watch_for_graphs()
 

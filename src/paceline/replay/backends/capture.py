@@ -49,7 +49,7 @@ def capture(
     """Nothing runs, so no state changes. A `plan` is one for this very tape."""
     program = Program(draws_on=pool.device if tape.generators else None)
     lanes = streams.Streams(plan, pool.device) if plan else None
-    with _recording_graphs(pool, program, lanes) as graphs:
+    with pools.capture_lock(pool.device), _recording_graphs(pool, program, lanes) as graphs:
         builder = _Builder(tape, program, graphs, on_host)
         builder.build(outputs, inputs, resident)
     if not compat.pool_is_unallocated(pool.device, pool.handle):

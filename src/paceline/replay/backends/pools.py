@@ -6,6 +6,7 @@ may use that pool afterwards. So graphs need about as much memory as the calls a
 """
 
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -79,6 +80,7 @@ class Stream:
 
 
 _streams: dict[tuple[int, int], Stream] = {}
+_capture_locks: dict[int, threading.RLock] = {}
 _observing = False
 calls = 0  # of regions that are inside no other
 empty_cache = torch.cuda.empty_cache
@@ -95,6 +97,11 @@ def of(device: int) -> Stream:
     if key not in _streams:
         _streams[key] = Stream(device)
     return _streams[key]
+
+
+def capture_lock(device: int) -> threading.RLock:
+    """Held throughout a capture on that GPU."""
+    return _capture_locks.setdefault(device, threading.RLock())
 
 
 def _pools() -> Iterator[Pool]:

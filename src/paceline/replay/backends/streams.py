@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,9 @@ from torch import Tensor
 from paceline.replay import compat
 from paceline.replay.lanes.plan import Plan
 
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NON_BLOCKING = 1  # or no thread could use the default stream during a capture
+
 
 class OffPlan(Exception):
     """Tensors share memory in another way than the tape says, so only their order is safe."""
@@ -19,7 +24,17 @@ class OffPlan(Exception):
 
 @functools.cache
 def of(device: int, lane: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """A stream to capture on, which nobody else can have. Never ask for one during a capture.
+
+    `torch.cuda.Stream()` deals out the same 32 in turn. What another thread did on one that we were
+    capturing would go into our graph, and not run.
+    """
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()  # which makes the GPU's context this thread's
+        if status := ctypes.CDLL(_DRIVER).cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+            raise RuntimeError(f"CUDA error {status} in making a stream")
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 class Streams:
