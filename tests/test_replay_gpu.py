@@ -260,3 +260,48 @@ def test_changing_factors_keep_every_bit_and_split_no_graph(dtype, monkeypatch):
     monkeypatch.setattr(capture.Program, "run", counted)
     compare(scenario, "cuda", "Net", dtype=dtype)
     assert set(graphs) == {1}
+
+
+def in_bfloat16(self, hidden):
+    with torch.autocast("cuda", torch.bfloat16):
+        return (hidden @ self.first.weight @ self.first.weight.T).float()
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        in_bfloat16,
+        lambda self, h: h * torch.cuda.get_device_capability(h.device)[0],
+        lambda self, h: h * len(torch.cuda.get_device_name()),
+        lambda self, h: h / torch.cuda.get_device_properties(0).multi_processor_count,
+    ],
+    ids=["autocast", "capability", "name", "properties"],
+)
+def test_a_call_that_asks_what_the_card_can_do(extra):
+    def scenario(device):
+        return train(Net(extra).to(device), device)
+
+    compare(scenario, "cuda", "Net", 1e-6, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda side, event: torch.cuda.current_stream().wait_stream(side),
+        lambda side, event: side.synchronize(),
+        lambda side, event: event.record(side),
+        lambda side, event: torch.cuda.set_stream(torch.cuda.default_stream()),
+        lambda side, event: torch.accelerator.current_stream(),
+    ],
+    ids=["wait_stream", "synchronize", "event", "set_stream", "accelerator"],
+)
+def test_a_call_that_uses_streams_is_told_so(use):
+    side, event = torch.cuda.Stream(), torch.cuda.Event()
+
+    def extra(self, hidden):
+        use(side, event)
+        return hidden
+
+    compare(lambda device: train(Net(extra).to(device), device), "cuda")
+    assert "uses streams or events" in entry("Net").reason
+    assert entry("Net").replayed == 0

@@ -25,7 +25,10 @@ _RETRIES = 2  # in a row, after signals; more suggest a timer that every recordi
 _SPARE_TIME = 0.01  # the share of a run that recordings may cost beyond what replay has saved
 _LONGEST_WAIT = 1 << 16
 
-TOO_VARIED = Refusal("is called with too many different shapes or arguments; pad to a few sizes")
+TOO_VARIED = Refusal(
+    "is called with too many different shapes, arguments or streams; pad to a few sizes, "
+    "and reuse streams"
+)
 _COUNTING = Refusal("takes an integer that keeps changing")
 _RARE = Refusal("has some calls of a shape too rare to be worth recording")
 _RESTLESS = Refusal("reads state that changes too often for recording to pay")

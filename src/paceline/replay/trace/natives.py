@@ -140,6 +140,7 @@ _EFFECTS = {
             "torch._C": "_infer_size _can_use_flash_attention _can_use_mem_efficient_attention",
             "torch.backends.cuda.SDPAParams": "()",
             "torch._C._nn": "_parse_to",
+            "torch.cuda": "_get_device_properties",
         },
     ),
     **_table(
@@ -177,6 +178,7 @@ _RANDOM = "draws random numbers outside torch; use torch.rand"
 COMMUNICATES = "communicates with other ranks"
 _CLOCK = "reads the clock"
 _PRINTS = "prints or writes to a file"
+_STREAMS = "uses streams or events; do that outside the call"
 _TO_PYTHON = "copies a tensor's contents to Python (.{}())"
 _HOST_LENGTHS = "uses {}, which reads a tensor of lengths on the host"
 _REASONS = {
@@ -191,6 +193,11 @@ _REASONS = {
     "torch._C.Generator": "seeds or saves a random generator",
     "torch._C._dynamo": "runs code under torch.compile, which Paceline leaves alone",
     "torch._C._CUDAGraph": "uses the script's own CUDA graph, which Paceline leaves alone",
+    **dict.fromkeys(
+        """torch._C._CudaStreamBase torch._C._CudaEventBase torch._C._cuda_setStream torch.Stream
+        torch.Event torch._C._accelerator_getStream torch._C._accelerator_setStream""".split(),
+        _STREAMS,
+    ),
     "torch._C._distributed": COMMUNICATES,
     "torch.distributed": COMMUNICATES,
     "torch._C._autograd": "uses saved-tensor hooks (activation checkpointing or offloading)",
