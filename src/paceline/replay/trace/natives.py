@@ -148,7 +148,8 @@ _EFFECTS = {
         {
             "sys": "getrecursionlimit",
             "torch.distributed.distributed_c10d.ProcessGroup": "size rank",
-            "torch._C": "_storage_Use_Count _accelerator_getAccelerator _jit_is_tracing",
+            "torch._C": """_storage_Use_Count _accelerator_getAccelerator
+                _accelerator_getDeviceIndex _jit_is_tracing""",
         },
     ),
     **_table(
