@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import programs
 import pytest
 import torch
 from hypothesis import given, settings
 
-from paceline.replay.backends import loop
+from paceline.replay.backends import loop, pools
 from paceline.replay.tuning import accuracy, groups, layouts, pieces
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -100,3 +101,14 @@ def test_an_error_counts_against_float64(change, agrees):
     exact = torch.randn(1000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     exact[7] = math.inf
     assert accuracy.error(exact.float(), change(exact.float()), exact).is_within(4) == agrees
+
+
+@pytest.mark.parametrize(
+    ("mib", "below_peak", "device"),
+    [(200, 0, "cuda"), (900, 1000, "cuda"), (900, 800, "cpu"), (300, 100, "cpu")],
+)
+def test_a_large_check_in_float64_does_not_raise_the_peak(monkeypatch, mib, below_peak, device):
+    monkeypatch.setattr(pools, "below_peak", lambda index: below_peak << 20)
+    values = [None, SimpleNamespace(shape=(mib, (1 << 20) // 8))]
+    piece = SimpleNamespace(values=values, gpu=torch.device("cuda", 0))
+    assert accuracy._reference_device(piece).type == device

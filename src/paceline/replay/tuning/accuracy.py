@@ -47,9 +47,9 @@ def errors(piece: Tape, inputs: Sequence[Any], candidate: Candidate) -> list[Err
 
 
 def _reference_device(piece: Tape) -> torch.device:
-    """The host, where float64 would raise the GPU's peak memory by much."""
+    """The host, where a large run in float64 would raise the GPU's peak memory."""
     needed = 8 * sum(math.prod(value.shape) for value in piece.values if value)
-    if piece.gpu is not None and needed <= pools.LARGE + pools.below_peak(piece.gpu.index):
+    if piece.gpu is not None and needed <= max(pools.LARGE, pools.below_peak(piece.gpu.index)):
         return piece.gpu
     return torch.device("cpu")
 
