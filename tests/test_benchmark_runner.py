@@ -1,5 +1,6 @@
 """The benchmark runner: its clock, its subprocesses, its arithmetic and its command line."""
 
+import gc
 import importlib
 import json
 import math
@@ -11,6 +12,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from benchmarking import BENCHMARKS
+
+from paceline.replay.garbage import no_collection
 
 GIB = 2**30
 SIX = ("resnet1001", "condensenet-val", "darts", "contragan", "progan", "faceswap")
@@ -58,6 +61,19 @@ def test_clock_waits_for_the_gpu_only_at_the_ends_of_the_window(bench, monkeypat
     epochs = [list(clock.over(range(6))) for _ in range(clock.epochs)]
     assert epochs == [[0, 1, 2, 3, 4, 5], [0]]
     assert waits == [2, 5]
+
+
+def test_clock_names_the_steps_that_a_full_collection_fell_in(bench, tmp_path):
+    file = tmp_path / "timing.json"
+    options = SimpleNamespace(
+        warmup=2, steps=3, after=1, epoch_steps=6, device_ids=[0], timing=file, trace=None
+    )
+    clock = bench.clock.Clock(options, torch.device("cpu"))
+    with no_collection():
+        for generation in clock.over([2, 2, 1, 2, 0, 2]):
+            gc.collect(generation)
+    clock.report()
+    assert json.loads(file.read_text())["steps_with_full_collection"] == [1]
 
 
 def test_differences_count_missing_and_diverged_tensors(bench, tmp_path):

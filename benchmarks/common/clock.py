@@ -1,6 +1,7 @@
 """Counts a workload's steps, and times a window of them."""
 
 import contextlib
+import gc
 import json
 import math
 import os
@@ -18,8 +19,8 @@ _LAUNCHED = time.perf_counter() - (time.time() - STARTED_AT)
 class Clock:
     """A run is `warmup` steps, then the `steps` of the window, then `after` more.
 
-    The clock waits for the GPU only at the window's two ends. Between them it reads the host's
-    time and nothing else, so the workload overlaps host and GPU as it would without it.
+    The clock waits for the GPU only at the window's two ends. Between them it asks only the host,
+    so the workload overlaps host and GPU as it would without it.
     """
 
     def __init__(self, options, device):
@@ -32,6 +33,7 @@ class Clock:
         self._file = options.timing
         self._trace = options.trace
         self._marks = []
+        self._collections = []  # how many full ones Python had made at each mark
         self._before_window_s = None
         self._window_reserved = None
         self._epoch_steps = options.epoch_steps
@@ -60,12 +62,14 @@ class Clock:
     def report(self):
         """Print the figures of the finished run, and write them if `--timing` asked."""
         step_ms = [1000 * (end - start) for start, end in pairwise(self._marks)]
+        collected = [i for i, (old, new) in enumerate(pairwise(self._collections)) if new > old]
         figures = {
             "warmup_steps": self.window_start,
             "total_steps": self.step,
             "mean_ms": statistics.fmean(step_ms),
             "median_ms": statistics.median(step_ms),
             "step_ms": step_ms,
+            "steps_with_full_collection": collected,  # as indices of step_ms
             "before_window_s": self._before_window_s,
             "peak_reserved_bytes": self._largest(torch.cuda.max_memory_reserved),
             "peak_allocated_bytes": self._largest(torch.cuda.max_memory_allocated),
@@ -98,6 +102,7 @@ class Clock:
             for gpu in self._gpus:
                 torch.cuda.synchronize(gpu)
         self._marks.append(self._now())
+        self._collections.append(gc.get_stats()[-1]["collections"])
         if self.step == self.window_start:
             self._before_window_s = self._marks[0] - _LAUNCHED
         elif self.step == self.window_end:
