@@ -575,6 +575,12 @@ def test_a_pass_that_found_the_time_spent_waits_for_a_larger_budget(rigged, monk
     assert measured(tune=601) == [tuner.CHANNELS_LAST, tuner.FUSED]
 
 
+def test_progress_gives_the_budget_as_it_was_set(capsys):
+    with enabled(tune=0.5):
+        budget.progress("compiling")
+    assert "compiling (0 of 0.5 s)" in capsys.readouterr().err
+
+
 def test_readers_never_see_half_of_what_others_write(uncompiled):
     choices = [tuner.Choice(True, [str(writer)] * 20_000) for writer in range(4)]
     store.save("key", choices[0])

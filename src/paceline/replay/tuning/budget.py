@@ -52,7 +52,7 @@ def progress(text: str) -> None:
     signals.allow_ctrl_c()
     if spent() - _last_line >= _QUIET_SECONDS:
         _last_line = spent()
-        _say(f"tuning: {text} ({spent():.0f} of {total():.0f} s)")
+        _say(f"tuning: {text} ({spent():.0f} of {total():g} s)")
 
 
 def say_once(topic: str, text: str) -> None:
